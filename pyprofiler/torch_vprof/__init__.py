@@ -1,0 +1,30 @@
+"""Name the line that saved and the line that overwrote a tensor in PyTorch's autograd."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch_vprof.recording.api import Recording, record
+    from torch_vprof.report import Report, analyze
+    from torch_vprof.trace.model import TraceError
+
+__all__ = ["Recording", "Report", "TraceError", "analyze", "record"]
+
+# Exports load on first use, so that importing the package brings in neither torch nor pandas.
+_HOMES = {
+    "Recording": "recording.api",
+    "record": "recording.api",
+    "Report": "report",
+    "analyze": "report",
+    "TraceError": "trace.model",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Decides what the evidence in traces means. Needs no torch."""

@@ -1,0 +1,1 @@
+"""The trace format and its reader. docs/format.md is the specification."""

@@ -1,0 +1,124 @@
+"""What a trace's kept part says, as plain values. docs/format.md defines each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["complete", "running", "interrupted", "stopped", "damaged"]
+
+
+class TraceError(Exception):
+    """A trace cannot be read. The message names the file and the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    qualname: str
+    origin: str
+    source: tuple[str, ...] = ()
+    end_line: int | None = None
+    column: int | None = None
+    end_column: int | None = None
+    subscript: bool = False
+    takes_inplace: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """A save, a write or a backward call. The stack is empty where it was not seen."""
+
+    stack: tuple[Frame, ...] = ()
+    module: str | None = None
+    module_type: str | None = None
+    op: str | None = None
+    version: int | None = None
+    device: str | None = None
+    stream: int | None = None
+    thread: int | None = None
+    time: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str | None
+    owner: str | None
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    device: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Values:
+    state: str = "unknown"
+    changed: int | None = None
+    elements: int | None = None
+    largest: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """An evidence record joined with its tally."""
+
+    kind: str
+    raised: bool
+    node: str | None
+    role: str | None
+    needed: tuple[bool, ...]
+    tensor: TensorInfo | None
+    saved: Moment
+    write: Moment
+    read: Moment
+    later: tuple[Moment, ...]
+    checkpoint: Moment | None
+    hooked: bool
+    recomputed: bool
+    approximate: bool
+    updated: bool
+    values: Values
+    count: int
+    first_step: int
+    last_step: int
+    last_time: int
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    rank: int = 0
+    world_size: int = 1
+    rank_source: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    process: str | None = None
+    launcher_id: str | None = None
+    run_id: str | None = None
+    rendezvous: str | None = None
+    attempt: int = 0
+    torch: str | None = None
+    python: str | None = None
+    nan: bool = False
+    deep: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """One file without its ring. `start` is Unix time; the other times count from it. All in ns."""
+
+    path: str
+    identity: Identity
+    status: Status
+    reason: str | None  # why it is stopped or damaged
+    start: int
+    updated: int
+    failed: int | None
+    steps: int
+    events: int
+    overwritten: int
+    dropped_evidence: int
+    dropped_symbols: int
+    unchecked: int
+    copies: int
+    copied_bytes: int
+    evidence: tuple[Evidence, ...]
