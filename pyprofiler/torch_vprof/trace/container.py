@@ -1,0 +1,162 @@
+"""Open a trace file and give out its three streams. Trusts no size that the file states."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+from zlib import crc32
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.layout import Header, Slot, Stream
+from torch_vprof.trace.model import TraceError
+
+# Beyond any real count or time, and small enough that the sum of two fits in a table's int64.
+_PLAUSIBLE = 1 << 62
+
+
+@contextmanager
+def open_container(path: str) -> Iterator["Container"]:
+    try:
+        # Opening a named pipe would wait for its writer.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise TraceError(f"{path}: not a regular file; name a trace file")
+        with FileIO(path) as file:
+            yield Container(path, file)
+    except OSError as error:
+        raise TraceError(f"{path}: cannot be read: {error.strerror or error}") from error
+
+
+class Container:
+    """The file as of one status. `damage` lists what was found wrong so far."""
+
+    def __init__(self, path: str, file: FileIO) -> None:
+        self._file = file
+        self.damage: list[str] = []
+        front = file.read(layout.MAP_OFFSET)
+        self.header = _header(path, front)
+        self._slots = _slots(front)
+        if not self._slots:
+            fault = "cut short" if len(front) < layout.MAP_OFFSET else "damaged"
+            raise TraceError(f"{path}: {fault}, no status is left; copy it again if this is a copy")
+        self.status = self._slots[0]
+        # The lost slot may have been the newer, and then the kept part is longer than ours says.
+        self.stale = len(self._slots) == 1
+
+        # The map and the size are read after the status, so a live writer has only added to them.
+        self._offsets: dict[int, list[int]] = {stream: [] for stream in Stream}
+        first = layout.MAP_OFFSET + self.header.max_blocks
+        for index, stream in enumerate(self._block_map()):
+            if stream in self._offsets:
+                self._offsets[stream].append(first + index * self.header.block_size)
+        self.size = os.fstat(file.fileno()).st_size
+        if self.size < self._expected_size():
+            self.damage.insert(0, f"cut short at {self.size:,} bytes")
+        if self.stale:
+            self.damage.append("one of its two statuses is lost")
+
+    @property
+    def oldest_event(self) -> int:
+        status = self.status
+        return min(status.events, max(status.first_event, status.events - self.header.capacity))
+
+    def moved_on(self) -> bool:
+        """Tell whether the writer has written a status since this one was read."""
+        self._file.seek(0)
+        return _slots(self._file.read(layout.MAP_OFFSET)) != self._slots
+
+    def available(self, stream: Stream) -> int:
+        """Count the bytes of a stream that lie within the file."""
+        block_size = self.header.block_size
+        return sum(max(0, min(block_size, self.size - offset)) for offset in self._offsets[stream])
+
+    def read_kept(self, stream: Stream) -> bytes:
+        stated = self.status.evidence_bytes if stream == Stream.EVIDENCE else self.status.symbol_bytes
+        length = min(layout.MAX_KEPT if self.stale else stated, layout.MAX_KEPT, self.available(stream))
+        if length < stated and not self.damage:
+            self.damage.append(f"its {stream.name.lower()} stream is shorter than its status says")
+        data = bytearray(length)
+        return bytes(data[: self.read_into(stream, 0, memoryview(data))])
+
+    def read_into(self, stream: Stream, position: int, buffer: memoryview) -> int:
+        """Fill `buffer` from a stream, and count the bytes that were there."""
+        offsets, block_size = self._offsets[stream], self.header.block_size
+        done = 0
+        while done < len(buffer):
+            block, within = divmod(position + done, block_size)
+            if block >= len(offsets):
+                break
+            self._file.seek(offsets[block] + within)
+            count = self._file.readinto(buffer[done : done + block_size - within])
+            if not count:
+                break
+            done += count
+        return done
+
+    def _block_map(self) -> bytes:
+        blocks = min(self.status.blocks, self.header.max_blocks)
+        found = self._file.read(blocks)
+        if crc32(found) == self.status.map_crc:
+            return found
+        self.damage.append("its block map is damaged")
+        # Evidence and symbols number their frames apart, so a block in the wrong stream could blame
+        # the wrong line. Use no map that a checksum does not confirm.
+        mended = bytearray(found)
+        for index, byte in enumerate(found):
+            for stream in Stream:
+                mended[index] = stream
+                if crc32(mended) == self.status.map_crc:
+                    return bytes(mended)
+            mended[index] = byte
+        return b""
+
+    def _expected_size(self) -> int:
+        status, capacity = self.status, self.header.capacity
+        oldest, ring = self.oldest_event, 0
+        if oldest < status.events:
+            ring = min(capacity, oldest % capacity + status.events - oldest) * layout.EVENT_SIZE
+        size = layout.MAP_OFFSET + status.blocks
+        for stream, length in zip(Stream, (status.evidence_bytes, status.symbol_bytes, ring), strict=True):
+            block, within = divmod(length - 1, self.header.block_size)
+            if 0 <= block < len(self._offsets[stream]):
+                size = max(size, self._offsets[stream][block] + within + 1)
+        return size
+
+
+def _header(path: str, front: bytes) -> Header:
+    if not front:
+        raise TraceError(f"{path}: the file is empty; its process was killed at once, or the disk was full")
+    if not layout.MAGIC.startswith(front[: len(layout.MAGIC)]):
+        raise TraceError(f"{path}: not a vprof trace (wrong magic number); name a file that vprof recorded")
+    if len(front) < layout.HEADER.size:
+        raise TraceError(f"{path}: cut short inside its header; copy it again if this is a copy")
+    header = Header._make(layout.HEADER.unpack_from(front))
+    # Before the checksum, which a later format may keep elsewhere.
+    if header.version > layout.VERSION:
+        raise TraceError(
+            f"{path}: format version {header.version} is newer than this release reads "
+            f"({layout.VERSION}); upgrade torch-vprof"
+        )
+    if (
+        header.crc != crc32(front[: layout.HEADER.size - 4])
+        or header.version == 0
+        or header.block_size not in layout.BLOCK_SIZES
+        or header.max_blocks > layout.MAX_BLOCKS
+        or header.event_size != layout.EVENT_SIZE
+        or header.capacity * header.event_size > header.max_blocks * header.block_size
+        or header.start >= _PLAUSIBLE
+    ):
+        raise TraceError(f"{path}: its header is damaged; copy it again if this is a copy")
+    return header
+
+
+def _slots(front: bytes) -> list[Slot]:
+    """List the valid status slots, the newer first."""
+    slots = []
+    for offset in layout.STATUS_OFFSETS:
+        data = front[offset : offset + layout.STATUS.size]
+        if len(data) == layout.STATUS.size:
+            slot = Slot._make(layout.STATUS.unpack(data))
+            if slot.crc == crc32(data[:-4]) and max(slot[:14]) < _PLAUSIBLE:
+                slots.append(slot)
+    return sorted(slots, reverse=True)

@@ -1,0 +1,105 @@
+"""Decode the records of the evidence stream."""
+
+import math
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.model import Evidence, Identity, Moment, TensorInfo, Values
+from torch_vprof.trace.records import BadRecord, Json, Records, count, items, optional, parse, required
+
+
+def decode_identity(payload: bytes) -> Identity:
+    fields = parse(payload)
+    return Identity(
+        rank=count(fields, "rank"),
+        world_size=count(fields, "world_size") or 1,
+        rank_source=optional(fields, "rank_source", str),
+        host=optional(fields, "host", str),
+        pid=optional(fields, "pid", int),
+        process=optional(fields, "process", str),
+        launcher_id=optional(fields, "launcher_id", str),
+        run_id=optional(fields, "run_id", str),
+        rendezvous=optional(fields, "rendezvous", str),
+        attempt=count(fields, "attempt"),
+        torch=optional(fields, "torch", str),
+        python=optional(fields, "python", str),
+        nan=bool(fields.get("nan")),
+        deep=bool(fields.get("deep")),
+        error=optional(fields, "error", str),
+    )
+
+
+def decode_evidence(payload: bytes, tally: bytes | None, records: Records, marked: bool) -> Evidence:
+    """Join an evidence record with its stacks and its tally. `marked`: steps count marks."""
+    fields = parse(payload)
+    read_fields = optional(fields, "read", dict) or {}
+    read = _moment(read_fields, records)
+    first_step = count(read_fields, "marks" if marked else "pass")
+    occurrences, last_step, last_time = 1, first_step, read.time or 0
+    if tally is not None and len(tally) >= layout.TALLY.size:
+        occurrences, last_pass, last_marks, last_time = layout.TALLY.unpack_from(tally)
+        last_step = last_marks if marked else last_pass
+        if max(occurrences, last_step, last_time) >= 1 << 62:
+            raise BadRecord
+    tensor = optional(fields, "tensor", dict)
+    checkpoint = optional(fields, "checkpoint", dict)
+    return Evidence(
+        kind=required(fields, "kind", str),
+        raised=bool(fields.get("raised")),
+        node=optional(fields, "node", str),
+        role=optional(fields, "role", str),
+        needed=tuple(map(bool, optional(fields, "needed", list) or ())),
+        tensor=None if tensor is None else _tensor(tensor),
+        saved=_moment(optional(fields, "saved", dict) or {}, records),
+        write=_moment(optional(fields, "write", dict) or {}, records),
+        read=read,
+        later=tuple([_moment(moment, records) for moment in items(fields, "later", dict)]),
+        checkpoint=None if checkpoint is None else _moment(checkpoint, records),
+        hooked=bool(fields.get("hooked")),
+        recomputed=bool(fields.get("recomputed")),
+        approximate=bool(fields.get("approximate")),
+        updated=bool(fields.get("updated")),
+        values=_values(optional(fields, "values", dict) or {}),
+        count=occurrences,
+        first_step=first_step,
+        last_step=last_step,
+        last_time=last_time,
+    )
+
+
+def _moment(fields: Json, records: Records) -> Moment:
+    return Moment(
+        stack=records.stack(optional(fields, "stack", int) or 0),
+        module=optional(fields, "module", str),
+        module_type=optional(fields, "module_type", str),
+        op=optional(fields, "op", str),
+        version=optional(fields, "version", int),
+        device=optional(fields, "device", str),
+        stream=optional(fields, "stream", int),
+        thread=optional(fields, "thread", int),
+        time=optional(fields, "time", int),
+    )
+
+
+def _tensor(fields: Json) -> TensorInfo:
+    return TensorInfo(
+        name=optional(fields, "name", str),
+        owner=optional(fields, "owner", str),
+        shape=None if fields.get("shape") is None else items(fields, "shape", int),
+        dtype=optional(fields, "dtype", str),
+        device=optional(fields, "device", str),
+    )
+
+
+def _values(fields: Json) -> Values:
+    # JSON writes 2.0 as 2 as readily, and Python's parser lets NaN through.
+    largest = fields.get("largest")
+    try:
+        largest = float(largest) if largest is not None and math.isfinite(largest) else None
+    except (TypeError, OverflowError):
+        raise BadRecord from None
+    return Values(
+        state=optional(fields, "state", str) or "unknown",
+        changed=optional(fields, "changed", int),
+        elements=optional(fields, "elements", int),
+        largest=largest,
+    )

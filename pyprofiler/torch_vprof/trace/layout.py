@@ -1,0 +1,104 @@
+"""The fixed layouts and numbers of the format. docs/format.md defines each."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+MAGIC = b"\x89VPROF\r\n"
+VERSION = 1
+
+HEADER = struct.Struct("<8sIIIIQQ20xI")
+STATUS = struct.Struct("<14QIIiiI248sI")
+STATUS_OFFSETS = (64, 448)
+MAP_OFFSET = 1024
+MAX_BLOCKS = 4096
+BLOCK_SIZES = frozenset(1 << bits for bits in range(10, 25))
+MAX_KEPT = 16 << 20  # of the evidence stream, and of the symbols
+
+RECORD_MAGIC = b"\xf5\x56"
+RECORD = struct.Struct("<2sHIII")
+MAX_PAYLOAD = 1 << 20
+MAX_FRAMES = 1024
+TALLY = struct.Struct("<4Q")
+
+EVENT_SIZE = 48
+UNKNOWN_PLACE = 65535
+
+
+class Stream(IntEnum):
+    EVIDENCE = 1
+    SYMBOLS = 2
+    RING = 3
+
+
+class State(IntEnum):
+    OPEN = 0
+    EXITED = 1
+    GAVE_UP = 2
+
+
+class Record(IntEnum):
+    IDENTITY = 1
+    FRAME = 2
+    STACK = 3
+    EVIDENCE = 4
+    TALLY = 5
+    SITE = 6
+    TENSOR = 7
+    OPERATOR = 8
+    PLACE = 9
+
+
+class Kind(IntEnum):
+    SAVE = 1
+    WRITE = 2
+    READ = 3
+    OVERWRITE = 4
+    BACKWARD = 5
+    BACKWARD_END = 6
+
+
+class Flag(IntEnum):
+    MARKED = 1
+    SOLE_HOLDER = 2
+    HOOKED = 4
+    BUMPED = 8
+    NESTED = 16
+    RAISED = 32
+
+
+class Header(NamedTuple):
+    magic: bytes
+    version: int
+    block_size: int
+    max_blocks: int
+    event_size: int
+    capacity: int
+    start: int
+    crc: int
+
+
+class Slot(NamedTuple):
+    """One of the two status slots."""
+
+    generation: int
+    events: int
+    first_event: int
+    evidence_bytes: int
+    symbol_bytes: int
+    passes: int
+    marks: int
+    time: int
+    failed: int
+    dropped_evidence: int
+    dropped_symbols: int
+    unchecked: int
+    copies: int
+    copied_bytes: int
+    blocks: int
+    map_crc: int
+    rank: int
+    world_size: int
+    state: int
+    reason: bytes
+    crc: int

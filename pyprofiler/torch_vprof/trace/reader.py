@@ -1,0 +1,111 @@
+"""Read a trace without its ring. Training processes call this, so it imports neither numpy nor pandas."""
+
+import os
+from dataclasses import replace
+
+from torch_vprof.trace.container import Container, open_container
+from torch_vprof.trace.evidence import decode_evidence, decode_identity
+from torch_vprof.trace.layout import Record, State, Stream
+from torch_vprof.trace.model import Evidence, Identity, Status, Trace
+from torch_vprof.trace.process import process_token
+from torch_vprof.trace.records import BadRecord, Records
+
+_ATTEMPTS = 4
+
+
+def read_trace(path: str | os.PathLike[str]) -> Trace:
+    """Give all that can be recovered, marked `damaged` if that is not all, or raise `TraceError`."""
+    path = os.fspath(path)
+    for _ in range(_ATTEMPTS):
+        with open_container(path) as container:
+            trace = _read(path, container)
+            # Beside a live writer, a tally or a status can be caught half written, and the
+            # process can exit between our reading its status and our looking for it.
+            if trace.status == "damaged":
+                again = is_alive(trace.identity) or container.moved_on()
+            else:
+                again = trace.status == "interrupted" and container.moved_on()
+        if not again:
+            break
+    return trace
+
+
+def is_alive(identity: Identity) -> bool:
+    """Tell whether the process that wrote a trace still runs on this host."""
+    if identity.pid is None or identity.process is None:
+        return False
+    return process_token(identity.pid) == identity.process
+
+
+def _read(path: str, container: Container) -> Trace:
+    slot, damage = container.status, container.damage
+    records = Records(container.read_kept(Stream.EVIDENCE))
+    if not records.intact and not damage:
+        damage.append("some of its records are damaged")
+    identity = _identity(container, records)
+    evidence = _evidence(container, records)
+
+    status: Status
+    reasons = list(damage)
+    if slot.state == State.GAVE_UP:
+        reasons.append(slot.reason.rstrip(b"\0").decode(errors="replace"))
+    if damage:
+        status = "damaged"
+    elif slot.state == State.GAVE_UP:
+        status = "stopped"
+    elif slot.state == State.EXITED:
+        status = "complete"
+    else:
+        status = "running" if is_alive(identity) else "interrupted"
+
+    return Trace(
+        path=path,
+        identity=identity,
+        status=status,
+        reason="; ".join(reasons) or None,
+        start=container.header.start,
+        updated=slot.time,
+        failed=slot.failed or None,
+        # The step in which a program failed has no closing mark.
+        steps=max([slot.marks or slot.passes, *(item.last_step + 1 for item in evidence)]),
+        events=slot.events,
+        overwritten=container.oldest_event,
+        dropped_evidence=slot.dropped_evidence,
+        dropped_symbols=slot.dropped_symbols,
+        unchecked=slot.unchecked,
+        copies=slot.copies,
+        copied_bytes=slot.copied_bytes,
+        evidence=evidence,
+    )
+
+
+def _identity(container: Container, records: Records) -> Identity:
+    identity = Identity()
+    for payload in reversed(records.of(Record.IDENTITY).values()):
+        try:
+            identity = decode_identity(payload)
+            break
+        except BadRecord:
+            container.damage.append("a record of its identity is malformed")
+    else:
+        container.damage.append("its identity is lost")
+    if container.damage:
+        # The lost part may hold a later identity, with the rank that the process learnt since.
+        return replace(identity, rank=container.status.rank, world_size=container.status.world_size)
+    return identity
+
+
+def _evidence(container: Container, records: Records) -> tuple[Evidence, ...]:
+    payloads, tallies = records.of(Record.EVIDENCE), records.of(Record.TALLY)
+    evidence = []
+    lost = len(tallies.keys() - payloads.keys())
+    for number, payload in payloads.items():
+        try:
+            evidence.append(
+                decode_evidence(payload, tallies.get(number), records, container.status.marks > 0)
+            )
+        except BadRecord:
+            lost += 1
+    if lost:
+        container.damage.append(f"the evidence of {lost} or more findings is lost")
+    return tuple(evidence)

@@ -1,0 +1,131 @@
+"""Split the evidence or the symbols stream into its checksummed records."""
+
+import json
+import struct
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, TypeVar
+from zlib import crc32
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.layout import Record
+from torch_vprof.trace.model import Frame
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+# Each false magic costs a checksum of up to 1 MiB. Without a bound, garbage would take hours.
+_SEARCH_BUDGET = 64 << 20
+
+
+class BadRecord(Exception):
+    """A record is malformed, or refers to one that is lost."""
+
+
+class Records:
+    """The payloads of one stream, by type and id, in the order of writing."""
+
+    def __init__(self, data: bytes) -> None:
+        self.intact = True
+        self._payloads: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
+        self._stacks: dict[int, tuple[Frame, ...]] = {0: ()}
+        self._split(data)
+
+    def of(self, kind: Record) -> dict[int, bytes]:
+        return self._payloads[kind]
+
+    def stack(self, number: int) -> tuple[Frame, ...]:
+        """Give a whole stack or none: one with a frame missing would blame another line."""
+        if number not in self._stacks:
+            frames = self._payloads[Record.FRAME]
+            try:
+                payload = self._payloads[Record.STACK][number]
+                ids = struct.unpack(f"<{min(len(payload) // 4, layout.MAX_FRAMES)}I", payload)
+                self._stacks[number] = tuple([_frame(frames[frame]) for frame in ids])
+            except (KeyError, struct.error):
+                raise BadRecord from None
+        return self._stacks[number]
+
+    def _split(self, data: bytes) -> None:
+        position = wasted = 0
+        disputed = set()
+        while 0 <= position <= len(data) - layout.RECORD.size and wasted < _SEARCH_BUDGET:
+            magic, kind, number, length, crc = layout.RECORD.unpack_from(data, position)
+            body = position + layout.RECORD.size
+            if magic == layout.RECORD_MAGIC and length <= min(layout.MAX_PAYLOAD, len(data) - body):
+                payload = data[body : body + length]
+                if crc32(payload, crc32(data[position : body - 4])) == crc:
+                    payloads = self._payloads[kind]
+                    if number in payloads and kind in (Record.FRAME, Record.STACK):
+                        disputed.add((kind, number))
+                    payloads[number] = payload
+                    position = body + length
+                    continue
+                wasted += length
+            self.intact = False
+            wasted += 256
+            position = data.find(layout.RECORD_MAGIC, position + 1)
+        for kind, number in disputed:
+            del self._payloads[kind][number]
+        if disputed or position != len(data):
+            self.intact = False
+
+
+def parse(payload: bytes) -> Json:
+    try:
+        fields = json.loads(payload.decode(errors="surrogateescape"))
+    except (ValueError, RecursionError):
+        raise BadRecord from None
+    if type(fields) is not dict:
+        raise BadRecord
+    return fields
+
+
+def optional(fields: Json, key: str, kind: type[T]) -> T | None:
+    value = fields.get(key)
+    if value is None or type(value) is kind:
+        return value
+    raise BadRecord
+
+
+def required(fields: Json, key: str, kind: type[T]) -> T:
+    value = optional(fields, key, kind)
+    if value is None:
+        raise BadRecord
+    return value
+
+
+def items(fields: Json, key: str, kind: type[T]) -> tuple[T, ...]:
+    values = optional(fields, key, list) or ()
+    for value in values:
+        if type(value) is not kind:
+            raise BadRecord
+    return tuple(values)
+
+
+def count(fields: Json, key: str) -> int:
+    """Read a number that must fit in a table's column; null is 0."""
+    value = optional(fields, key, int) or 0
+    if abs(value) >= 1 << 62:
+        raise BadRecord
+    return value
+
+
+# The ranks of a job run the same code, so they share their frames instead of parsing each anew.
+@lru_cache(maxsize=8192)
+def _frame(payload: bytes) -> Frame:
+    fields = parse(payload)
+    function = required(fields, "function", str)
+    return Frame(
+        file=required(fields, "file", str),
+        line=count(fields, "line"),
+        function=function,
+        qualname=optional(fields, "qualname", str) or function,
+        origin=required(fields, "origin", str),
+        source=items(fields, "source", str),
+        end_line=optional(fields, "end_line", int),
+        column=optional(fields, "column", int),
+        end_column=optional(fields, "end_column", int),
+        subscript=bool(fields.get("subscript")),
+        takes_inplace=bool(fields.get("takes_inplace")),
+    )
