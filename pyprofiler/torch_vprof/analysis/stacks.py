@@ -1,0 +1,98 @@
+"""Turns a stack as the interpreter ran it into the stack that the user wrote."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, wraps
+from typing import TypeVar
+
+from torch_vprof.trace.model import Frame
+
+Stack = tuple[Frame, ...]
+T = TypeVar("T")
+
+_REMEMBERED_STACKS = 1 << 14
+_CHECKPOINT = "utils/checkpoint.py"
+_GRAPH_RUNTIMES = ("_functorch/aot_autograd.py", "_functorch/_aot_autograd/", "_inductor/")
+_FX_CODE = re.compile(r"<eval_with_key>|(.*/)?fx_generated_\w+\.py$")
+# TORCHINDUCTOR_CACHE_DIR can be any folder, but a file there is named by its hash, under two of its letters.
+_INDUCTOR_CODE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
+
+
+def per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
+    """Cache by identity. The reader shares equal stacks, and hashing one costs as much as reading it."""
+    known: dict[int, tuple[Stack, T]] = {}
+
+    @wraps(function)
+    def cached(stack: Stack) -> T:
+        entry = known.get(id(stack))
+        if entry is None:
+            if len(known) >= _REMEMBERED_STACKS:
+                known.clear()
+            # The entry holds the stack, so its id cannot be reused.
+            entry = known[id(stack)] = (stack, function(stack))
+        return entry[1]
+
+    return cached
+
+
+def torch_file(frame: Frame) -> str:
+    """The frame's path inside the torch package, or nothing for other code."""
+    return frame.file.rpartition("torch/")[2] if frame.origin == "torch" else ""
+
+
+@lru_cache(maxsize=4096)
+def _is_generated(file: str) -> bool:
+    return bool(_FX_CODE.match(file) or _INDUCTOR_CODE.search(file))
+
+
+def disown_generated(stack: Stack) -> Stack:
+    """Count code that torch generated as torch's, although it lies outside site-packages."""
+    return tuple(
+        replace(frame, origin="torch", source=())
+        if frame.origin != "torch" and _is_generated(frame.file)
+        else frame
+        for frame in stack
+    )
+
+
+def compiled_call(stack: Stack) -> Stack | None:
+    """The stack up to the call of the compiled function, where it runs through a compiled graph.
+
+    Dynamo's rewritten frames carry the user's file name, but the line at which they call a graph is not
+    the line of the operator. Eager code between graph breaks passes through no graph and keeps its lines.
+    """
+    entry = None
+    for index, frame in enumerate(stack):
+        file = torch_file(frame)
+        if file == "_dynamo/eval_frame.py" and frame.function != "_fn":  # _fn switches dynamo off
+            entry = index
+        elif file.startswith(_GRAPH_RUNTIMES):
+            return stack[: index if entry is None else entry]
+        elif entry is not None and _is_generated(frame.file):
+            return stack[:entry]
+    return None
+
+
+def recomputation(stack: Stack) -> Stack | None:
+    """The frames inside the innermost recomputation of a checkpoint, if there is one."""
+    for index in reversed(range(len(stack))):
+        frame = stack[index]
+        if frame.function in ("backward", "recompute_fn") and torch_file(frame) == _CHECKPOINT:
+            inside = stack[index + 1 :]
+            # A reentrant checkpoint also starts its inner backward pass from that frame.
+            return None if inside and torch_file(inside[0]) == "autograd/__init__.py" else inside
+    return None
+
+
+def replayed_at(write: Stack, saved: Stack) -> Stack:
+    """Put a write that a recomputation made under the `checkpoint` call that the save lies under."""
+    inside = recomputation(write)
+    if not inside:
+        return write
+    for index in reversed(range(1, len(saved))):
+        frame = saved[index]
+        same_function = (frame.file, frame.function) == (inside[0].file, inside[0].function)
+        if same_function and torch_file(saved[index - 1]) in (_CHECKPOINT, "autograd/function.py"):
+            return saved[:index] + inside
+    return write
