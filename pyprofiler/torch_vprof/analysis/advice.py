@@ -48,9 +48,9 @@ def _ddp_buffer_broadcast(example: Example) -> str:
     option = "forward_sync_buffers" if version >= (2, 13) else "broadcast_buffers"
     return (
         f"Pass `{option}=False` to `DistributedDataParallel`, or join the inputs and call the model once for "
-        f"each backward. DDP copies rank 0's buffers over every rank's when a forward starts, so the call"
-        f"{at(example.write)} overwrote what an earlier call had saved. Without that copy each rank keeps its "
-        "own buffers; `SyncBatchNorm` keeps batch-norm statistics in step."
+        "each backward. DDP copies rank 0's buffers over every rank's when a forward starts, so the "
+        f"call{at(example.write)} overwrote what an earlier call had saved. Without that copy each rank "
+        "keeps its own buffers; `SyncBatchNorm` keeps batch-norm statistics in step."
     )
 
 
@@ -113,10 +113,13 @@ def _custom_function(example: Example) -> str:
     if example.evidence.write.op and any(
         torch_file(frame) == "autograd/function.py" for frame in example.write.stack
     ):
-        return f"{_inplace_operator(example)} Then drop `mark_dirty`, or keep it and pass the Function a `.clone()`."
+        return (
+            f"{_inplace_operator(example)} Then drop `mark_dirty`, or keep it and pass the Function a "
+            "`.clone()`."
+        )
     return (
-        f"Pass a `.clone()` to the custom operator{at(example.write)}, or make it return a new tensor instead "
-        f"of mutating its argument. {ON_COPY}"
+        f"Pass a `.clone()` to the custom operator{at(example.write)}, or make it return a new tensor "
+        f"instead of mutating its argument. {ON_COPY}"
     )
 
 
@@ -127,9 +130,9 @@ def _inplace_activation(example: Example) -> str:
     if in_module and write.module_type:
         name = f" `{write.module}`" if write.module else ""
         return (
-            f"Construct the `{write.module_type}`{name}, which runs{at(example.write)}, with `inplace=False`. "
-            "It then makes a new tensor and leaves the saved one as it was, at the cost of one activation's "
-            "memory."
+            f"Construct the `{write.module_type}`{name}, which runs{at(example.write)}, with "
+            "`inplace=False`. It then makes a new tensor and leaves the saved one as it was, at the cost of "
+            "one activation's memory."
         )
     return f"Pass `inplace=False` to the call that writes{at(example.write)}. {NEW_TENSOR}"
 
@@ -138,8 +141,8 @@ def _inplace_operator(example: Example) -> str:
     place, op = example.write, example.evidence.write.op
     if place.compiled:
         return (
-            f"The compiled function called{at(place)} writes in place: pass it a `.clone()` of that argument, "
-            "or make the write inside it out of place, so that the saved tensor stays as it was."
+            f"The compiled function called{at(place)} writes in place: pass it a `.clone()` of that "
+            "argument, or make the write inside it out of place, so that the saved tensor stays as it was."
         )
     write = parse_write(place.frame, op)
     if write and write.indexed and example.saved.key == place.key:
@@ -148,15 +151,18 @@ def _inplace_operator(example: Example) -> str:
 
 
 def _unknown(example: Example) -> str:
-    copy = f"Until then, a `.clone()` of the tensor{at(example.saved)} gives backward a copy that no one else holds."
+    copy = (
+        f"Until then, a `.clone()` of the tensor{at(example.saved)} gives backward a copy that no one else "
+        "holds."
+    )
     if example.evidence.kind == "silent":
         return (
-            "The writer is unknown: it bypassed PyTorch. Look for a `.numpy()` or DLPack view of this tensor, "
-            f"or a raw CUDA or Triton kernel, and give it a copy. {copy}"
+            "The writer is unknown: it bypassed PyTorch. Look for a `.numpy()` or DLPack view of this "
+            f"tensor, or a raw CUDA or Triton kernel, and give it a copy. {copy}"
         )
     return (
-        "The write was not seen, most likely because it was made while nothing was recording. Record from the "
-        f"forward pass through to backward, or use `vprof run`, to name it. {copy}"
+        "The write was not seen, most likely because it was made while nothing was recording. Record from "
+        f"the forward pass through to backward, or use `vprof run`, to name it. {copy}"
     )
 
 

@@ -42,13 +42,14 @@ def advise_freed_graph(example: Example) -> str:
         )
     if not example.write.stack:
         return (
-            f"{again} The backward call that freed the graph was not seen. `retain_graph=True` there is right "
-            "only if no parameter is updated between the two calls."
+            f"{again} The backward call that freed the graph was not seen. `retain_graph=True` there is "
+            "right only if no parameter is updated between the two calls."
         )
     return (
         f"Add the losses and call backward once, or pass `retain_graph=True` to the backward call{first}, so "
         f"that the one{second} still finds the saved tensors. That is right here, because no parameter was "
-        f"updated in between. If the second loss should not reach the forward{forward}, `.detach()` its result."
+        f"updated in between. If the second loss should not reach the forward{forward}, `.detach()` its "
+        "result."
     )
 
 
@@ -63,7 +64,8 @@ def advise_reentrant_checkpoint(example: Example) -> str:
     return (
         f"Pass `use_reentrant=False` to `checkpoint`{at(example.saved)}. The reentrant kind runs a backward "
         "pass of its own that accumulates into every `.grad`, so it cannot serve `autograd.grad` or "
-        f"`backward(inputs=...)`{at(example.write)}. The other kind recomputes inside the same graph, and can."
+        f"`backward(inputs=...)`{at(example.write)}. The other kind recomputes inside the same graph, and "
+        "can."
     )
 
 
@@ -74,8 +76,8 @@ def advise_nan(example: Example) -> str:
         where = f"Find the forward operation of `{node}`; its line was not seen."
     elif evidence.approximate:
         where = (
-            f"Look near the line{at(example.saved)}: `{node}` saved nothing, so this is the line of its nearest "
-            "neighbour in the graph."
+            f"Look near the line{at(example.saved)}: `{node}` saved nothing, so this is the line of its "
+            "nearest neighbour in the graph."
         )
     else:
         where = f"Check the values that enter the operation{at(example.saved)}."

@@ -49,7 +49,10 @@ def out_of_place(write: Write | None, op: str | None, at: str) -> str:
         return _indexed(write, at)
     target, operator = write.target, write.operator
     if write.form == "augmented":
-        return f"Write `{target} = {target} {operator} ...` instead of `{target} {operator}= ...`{at}. {NEW_TENSOR}"
+        return (
+            f"Write `{target} = {target} {operator} ...` instead of `{target} {operator}= ...`{at}. "
+            f"{NEW_TENSOR}"
+        )
     assignable = _ASSIGNABLE.fullmatch(target)
     if write.form == "assignment" or operator in _FILLERS or operator.startswith("_"):
         copy = f"Put `{target} = {target}.clone()` before" if assignable else "Clone the tensor before"
@@ -87,7 +90,7 @@ def _indexed(write: Write, at: str) -> str:
 def clone_what_is_saved(write: Write, at: str) -> str:
     """For `x[i] = f(x[i])`, where one statement both saves and writes and no clone fits in between."""
     return (
-        f"Clone the part of `{write.indexed}` that the right-hand side reads{at}, as in "
-        f"`{write.target} = f({write.target}.clone())`, or build the result with `torch.stack` or `torch.cat`. "
-        "Backward then reads the copy, which the assignment does not touch."
+        f"Clone the part of `{write.indexed}` that the right-hand side reads{at}, as in `{write.target} = "
+        f"f({write.target}.clone())`, or build the result with `torch.stack` or `torch.cat`. Backward then "
+        "reads the copy, which the assignment does not touch."
     )

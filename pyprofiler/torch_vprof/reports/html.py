@@ -1,0 +1,62 @@
+"""The report as one HTML file that needs no network."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from torch_vprof.analysis.job import Job
+from torch_vprof.analysis.places import short_location
+from torch_vprof.analysis.ranks import format_ranges
+from torch_vprof.reports import overview, wording
+from torch_vprof.reports.excerpt import excerpt
+from torch_vprof.reports.heat_map import heat_map, spans
+from torch_vprof.reports.life import Stage, life
+from torch_vprof.reports.safe import terminal_text
+
+
+def render(job: Job) -> str:
+    size = max(job.world_size, max(job.ranks, default=0) + 1)
+    return _template().render(job=job, size=size, heat=heat_map(job))
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("torch_vprof.reports"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update(
+        overview=overview,
+        wording=wording,
+        excerpt=excerpt,
+        life=life,
+        spans=spans,
+        ranges=format_ranges,
+        short_location=short_location,
+        elapsed=_elapsed,
+    )
+    return environment.get_template("report.html")
+
+
+def _visible(value: Any) -> Any:
+    """Escaping stops markup, but not direction overrides, nor surrogates that UTF-8 cannot encode."""
+    return terminal_text(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _elapsed(stage: Stage, first: Stage) -> str:
+    if stage is first or stage.moment.time is None or first.moment.time is None:
+        return ""
+    nanoseconds = stage.moment.time - first.moment.time
+    if nanoseconds <= 0:  # the backward call began before a save or write that was made inside it
+        return ""
+    for unit, size in (("s", 1e9), ("ms", 1e6)):
+        if nanoseconds >= size:
+            return f"+{nanoseconds / size:,.1f} {unit}"
+    return f"+{nanoseconds / 1e3:.0f} µs"
