@@ -2,8 +2,17 @@
 
 import click
 
+from torch_vprof.commands.analyze import analyze
+from torch_vprof.commands.history import history
+from torch_vprof.commands.stats import stats
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="torch-vprof")
 def main() -> None:
     """Find who overwrote a tensor that PyTorch's autograd had saved."""
+
+
+main.add_command(analyze)
+main.add_command(stats)
+main.add_command(history)

@@ -41,7 +41,7 @@ class Records:
             try:
                 payload = self._payloads[Record.STACK][number]
                 ids = struct.unpack(f"<{min(len(payload) // 4, layout.MAX_FRAMES)}I", payload)
-                self._stacks[number] = tuple([_frame(frames[frame]) for frame in ids])
+                self._stacks[number] = _stack(tuple([frames[frame] for frame in ids]))
             except (KeyError, struct.error):
                 raise BadRecord from None
         return self._stacks[number]
@@ -111,7 +111,12 @@ def count(fields: Json, key: str) -> int:
     return value
 
 
-# The ranks of a job run the same code, so they share their frames instead of parsing each anew.
+# The ranks of a job run the same code, so they share stacks and frames instead of parsing each anew.
+@lru_cache(maxsize=2048)
+def _stack(payloads: tuple[bytes, ...]) -> tuple[Frame, ...]:
+    return tuple(map(_frame, payloads))
+
+
 @lru_cache(maxsize=8192)
 def _frame(payload: bytes) -> Frame:
     fields = parse(payload)

@@ -1,0 +1,48 @@
+"""`vprof stats`."""
+
+from dataclasses import replace
+
+import click
+
+from torch_vprof.commands.reading import emit, load, progress_bar, reading, trace_options
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="text sums the ranks; json has every row of each.  [default: text]",
+)
+@trace_options
+@click.option(
+    "--top",
+    type=click.IntRange(min=0),
+    default=15,
+    metavar="N",
+    help="Rows of each table in the text; 0 shows all.  [default: 15]",
+)
+def stats(
+    paths: tuple[str, ...],
+    form: str,
+    output: str | None,
+    rank: int | None,
+    run: int,
+    scheduler: str | None,
+    top: int,
+) -> None:
+    """Profile a run: in-place writes, bytes saved for backward, and near misses."""
+    from torch_vprof.analysis.stats import profile_job
+    from torch_vprof.reports import json, log_rows, log_text
+
+    with reading():
+        job = load(paths, rank=rank, run=run, scheduler=scheduler)
+        with progress_bar("Reading events") as progress:
+            profile = profile_job(job, scheduler, progress)
+        job = replace(job, unreadable=job.unreadable + profile.unreadable)
+        if form == "json":
+            emit(json.dumps(log_rows.profile_to_dict(job, profile)), output)
+        else:
+            emit(log_text.render_stats(job, profile, top), output)

@@ -1,0 +1,169 @@
+"""Read and check the ring of events, a piece at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.container import Container, open_container
+from torch_vprof.trace.layout import Flag, Kind, State, Stream
+from torch_vprof.trace.model import Trace, TraceError
+from torch_vprof.trace.reader import is_alive
+from torch_vprof.trace.symbols import decode_symbols
+
+Array = NDArray[Any]
+
+EVENT = np.dtype(
+    [
+        ("time", "<i8"),
+        ("value", "<i8"),
+        ("site", "<u4"),
+        ("aux", "<u4"),
+        ("tensor", "<u4"),
+        ("storage", "<u4"),
+        ("version", "<u4"),
+        ("step", "<u4"),
+        ("op", "<u2"),
+        ("place", "<u2"),
+        ("kind", "u1"),
+        ("flags", "u1"),
+        ("check", "<u2"),
+    ]
+)
+
+# A piece stays in the processor's cache while its fields are picked out one by one.
+_PIECE = 16384
+_TURNS = 65535
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """How much of one trace's run its ring still holds."""
+
+    rank: int
+    path: str
+    events: int
+    overwritten: int
+    damaged: int
+    symbols_lost: bool  # some events have no line, module or name
+    first_step: int | None
+    last_step: int | None
+
+    @property
+    def partial(self) -> bool:
+        return bool(self.overwritten or self.damaged)
+
+
+@contextmanager
+def open_ring(trace: Trace) -> Iterator["Ring"]:
+    """Open the ring as it is now, which for a running job is later than `trace`."""
+    alive = is_alive(trace.identity)
+    with open_container(trace.path) as container:
+        if container.header.start != trace.start:
+            raise TraceError(f"{trace.path}: a later run has replaced this trace; analyse it again")
+        yield Ring(trace, container, alive)
+
+
+class Ring:
+    def __init__(self, trace: Trace, container: Container, alive: bool) -> None:
+        self._trace = trace
+        self._container = container
+        self._alive = alive
+        self._overwritten = container.oldest_event
+        self._steps: tuple[int, int] | None = None
+        self._stored = container.available(Stream.RING) // layout.EVENT_SIZE
+        self.symbols = decode_symbols(container.read_kept(Stream.SYMBOLS))
+        self.limit = min(self._stored, container.status.events - container.oldest_event)
+        self.damaged = 0
+        self.last_gap = -1  # the number of the latest event that could not be read
+
+    def pieces(self) -> Iterator[tuple[Array, Array]]:
+        """Yield the numbers and the sound events, oldest first. Each piece reuses the last one's memory."""
+        container = self._container
+        number, end, capacity = container.oldest_event, container.status.events, container.header.capacity
+        buffer = np.empty(min(_PIECE, self.limit) * layout.EVENT_SIZE, np.uint8)
+        while number < end:
+            turn, index = divmod(number, capacity)
+            wanted = min(end - number, capacity - index)
+            count = max(0, min(wanted, _PIECE, self._stored - index))
+            view = buffer[: count * layout.EVENT_SIZE].data
+            count = container.read_into(Stream.RING, index * layout.EVENT_SIZE, view) // layout.EVENT_SIZE
+            if not count:
+                self.damaged += wanted
+                number += wanted
+                self.last_gap = number - 1
+                continue
+            numbers, events = self._sound(number, turn, buffer[: count * layout.EVENT_SIZE])
+            number += count
+            if len(events):
+                if container.status.marks:
+                    events["step"] *= events["flags"] & Flag.MARKED.value
+                steps = events["step"]
+                self._steps = (self._steps[0] if self._steps else int(steps[0]), int(steps[-1]))
+                yield numbers, events
+
+    def coverage(self) -> Coverage:
+        """Describe what `pieces` has yielded."""
+        status = self._container.status
+        first_step, last_step = self._steps or (None, None)
+        return Coverage(
+            rank=self._trace.identity.rank,
+            path=self._trace.path,
+            events=status.events,
+            overwritten=self._overwritten,
+            damaged=self.damaged,
+            symbols_lost=bool(status.dropped_symbols) or not self.symbols.intact,
+            first_step=first_step,
+            last_step=last_step,
+        )
+
+    def _sound(self, first: int, turn: int, data: Array) -> tuple[Array, Array]:
+        events = data.view(EVENT)
+        numbers = np.arange(first, first + len(events))
+        checks = _checks(data)
+        keep = checks == 1 + turn % _TURNS
+        if not keep.all():
+            bad = np.flatnonzero(~keep)
+            self.last_gap = first + int(bad[-1])
+            overwritten = self._overtaken(first, turn, checks, bad)
+            self._overwritten += overwritten
+            self.damaged += len(bad) - overwritten
+        keep &= events["kind"] - np.uint8(1) < len(Kind)
+        return (numbers, events) if keep.all() else (numbers[keep], events[keep])
+
+    def _overtaken(self, first: int, turn: int, checks: Array, bad: Array) -> int:
+        """Count the bad events that a writer ahead of its status accounts for."""
+        if self._alive:
+            return len(bad)
+        if first != self._overwritten or (
+            self._container.status.state == State.EXITED and not self._container.stale
+        ):
+            return 0
+        # A dead writer has overtaken the oldest events only, and a kill may have torn one more.
+        later = checks == 1 + (turn + 1) % _TURNS
+        run = len(later) if later.all() else int(later.argmin())
+        return run + int(first + run > self._container.oldest_event and run in bad)
+
+
+def _checks(data: Array) -> Array:
+    words = data.view("<u8").reshape(-1, layout.EVENT_SIZE // 8)
+    folded = words[:, 0] ^ words[:, 1]
+    for column in range(2, words.shape[1]):
+        folded ^= words[:, column]
+    folded ^= folded >> np.uint64(32)
+    folded ^= folded >> np.uint64(16)
+    return np.asarray(folded, np.uint16)
+
+
+def ring_damage(trace: Trace) -> str | None:
+    """Check the parts of a file that `read_trace` leaves unread."""
+    with open_ring(trace) as ring:
+        for _ in ring.pieces():
+            pass
+    if ring.damaged:
+        return f"{ring.damaged:,} of its events are damaged"
+    return None if ring.symbols.intact else "the names of some of its events are damaged"

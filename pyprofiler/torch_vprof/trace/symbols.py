@@ -1,0 +1,71 @@
+"""Decode what the ids in the ring stand for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.layout import Record
+from torch_vprof.trace.model import Frame
+from torch_vprof.trace.records import BadRecord, Json, Records, optional, parse, required
+
+T = TypeVar("T")
+
+# Ids count up from 1 and index arrays, so one that the stream has no room for is refused.
+_MAX_ID = layout.MAX_KEPT // layout.RECORD.size
+
+
+class Site(NamedTuple):
+    stack: tuple[Frame, ...]
+    module: str | None
+
+
+class NamedTensor(NamedTuple):
+    name: str
+    model: str | None
+
+
+class Place(NamedTuple):
+    device: str | None
+    stream: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Symbols:
+    sites: dict[int, Site]
+    tensors: dict[int, NamedTensor]
+    operators: dict[int, str]
+    places: dict[int, Place]
+    intact: bool
+
+
+def decode_symbols(data: bytes) -> Symbols:
+    records = Records(data)
+
+    def table(kind: Record, decode: Callable[[Json], T]) -> dict[int, T]:
+        decoded = {}
+        for number, payload in records.of(kind).items():
+            try:
+                if not 0 < number <= _MAX_ID:
+                    raise BadRecord
+                decoded[number] = decode(parse(payload))
+            except BadRecord:
+                records.intact = False
+        return decoded
+
+    def site(fields: Json) -> Site:
+        return Site(records.stack(optional(fields, "stack", int) or 0), optional(fields, "module", str))
+
+    def tensor(fields: Json) -> NamedTensor:
+        return NamedTensor(required(fields, "name", str), optional(fields, "model", str))
+
+    def place(fields: Json) -> Place:
+        return Place(optional(fields, "device", str), optional(fields, "stream", int))
+
+    return Symbols(
+        sites=table(Record.SITE, site),
+        tensors=table(Record.TENSOR, tensor),
+        operators=table(Record.OPERATOR, lambda fields: required(fields, "name", str)),
+        places={0: Place("cpu", None), **table(Record.PLACE, place)},
+        intact=records.intact,
+    )
