@@ -6,7 +6,6 @@ used. tests/test_derivatives.py checks this table against the gradients that PyT
 
 from torch_vprof.trace.model import Evidence
 
-_NORM = {"input": (0, 1), "weight": (0,), "bias": (), "result1": (0, 1), "result2": (0, 1)}
 _BATCH_NORM = {"input": (0, 1), "weight": (0,), "running_mean": (1,), "running_var": (0, 1)}
 _SHAPE_ONLY: dict[str, tuple[int, ...]] = {"self": ()}
 
@@ -30,8 +29,8 @@ USERS: dict[str, dict[str, tuple[int, ...]]] = {
     "TrilinearBackward0": {"i1": (1, 2), "i2": (0, 2), "i3": (0, 1)},
     "PreluKernelBackward0": {"weight": (0,)},
     "ConvolutionBackward0": {"input": (1,), "weight": (0,)},
-    "NativeLayerNormBackward0": _NORM,
-    "NativeGroupNormBackward0": _NORM,
+    "NativeLayerNormBackward0": {"input": (0, 1), "weight": (0,), "bias": ()},
+    "NativeGroupNormBackward0": {"input": (0, 1), "weight": (0,)},
     "NativeBatchNormBackward0": _BATCH_NORM,
     "CudnnBatchNormBackward0": _BATCH_NORM,
     "MiopenBatchNormBackward0": _BATCH_NORM,

@@ -11,7 +11,7 @@ from torch_vprof.trace.model import Frame
 Stack = tuple[Frame, ...]
 T = TypeVar("T")
 
-_REMEMBERED_STACKS = 1 << 14
+_REMEMBERED_STACKS = 1 << 12
 _CHECKPOINT = "utils/checkpoint.py"
 _GRAPH_RUNTIMES = ("_functorch/aot_autograd.py", "_functorch/_aot_autograd/", "_inductor/")
 _FX_CODE = re.compile(r"<eval_with_key>|(.*/)?fx_generated_\w+\.py$")
@@ -20,17 +20,21 @@ _INDUCTOR_CODE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
 
 
 def per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
-    """Cache by identity. The reader shares equal stacks, and hashing one costs as much as reading it."""
-    known: dict[int, tuple[Stack, T]] = {}
+    """Cache by the identity of the frames, which the reader shares between traces.
+
+    Hashing frames by value would cost as much as the functions that this spares.
+    """
+    known: dict[tuple[int, ...], tuple[Stack, T]] = {}
 
     @wraps(function)
     def cached(stack: Stack) -> T:
-        entry = known.get(id(stack))
+        key = tuple(map(id, stack))
+        entry = known.get(key)
         if entry is None:
             if len(known) >= _REMEMBERED_STACKS:
                 known.clear()
-            # The entry holds the stack, so its id cannot be reused.
-            entry = known[id(stack)] = (stack, function(stack))
+            # The entry holds the frames, so their ids cannot be reused.
+            entry = known[key] = (stack, function(stack))
         return entry[1]
 
     return cached
