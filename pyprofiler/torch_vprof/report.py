@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from html import escape
 from typing import Any
 
 import pandas as pd
@@ -121,7 +122,11 @@ class Report:
     def _repr_html_(self) -> str:
         from torch_vprof.reports import html
 
-        return html.render(self._job)
+        # A frame keeps the page's styles and ids apart from the notebook's, and from other reports'.
+        return (
+            f'<iframe title="vprof report" sandbox="allow-scripts" srcdoc="{escape(html.render(self._job))}" '
+            'style="width: 100%; height: 44rem; border: 0; resize: vertical"></iframe>'
+        )
 
     @cached_property
     def _profile(self) -> Profile:

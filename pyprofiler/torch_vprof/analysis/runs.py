@@ -61,7 +61,7 @@ def split_runs(members: Iterable[Member]) -> list[list[Member]]:
     nameless = []
     for member in sorted(members, key=lambda member: (member.trace.start, member.trace.path)):
         who = member.trace.identity
-        if member.trace.status == "damaged" and who.pid is None:
+        if who.pid is None:
             nameless.append(member)
         else:
             alike[who.launcher_id or (who.rendezvous,), who.attempt, who.world_size].append(member)
@@ -120,7 +120,7 @@ def _completes(earlier: _Launch, later: _Launch) -> bool:
 
 
 def _adopt(member: Member, launches: list[_Launch]) -> None:
-    """Place a trace that has lost its identity by the rank, world size and time that are left."""
+    """Place a trace that has no identity by the rank, world size and time that are left."""
     trace = member.trace
 
     def distance(launch: _Launch) -> float:

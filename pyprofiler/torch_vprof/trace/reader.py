@@ -88,8 +88,10 @@ def _identity(container: Container, records: Records) -> Identity:
         except BadRecord:
             container.damage.append("a record of its identity is malformed")
     else:
-        container.damage.append("its identity is lost")
-    if container.damage:
+        # A process can be killed, or find the disk full, before its first record.
+        if container.status.evidence_bytes:
+            container.damage.append("its identity is lost")
+    if container.damage or identity.pid is None:
         # The lost part may hold a later identity, with the rank that the process learnt since.
         return replace(identity, rank=container.status.rank, world_size=container.status.world_size)
     return identity
