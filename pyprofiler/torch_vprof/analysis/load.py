@@ -11,7 +11,7 @@ from torch_vprof.analysis.diagnose import diagnose
 from torch_vprof.analysis.job import Job, Member, OtherRun, Unreadable
 from torch_vprof.analysis.merge import merge
 from torch_vprof.analysis.runs import split_runs
-from torch_vprof.analysis.scheduling import Progress, map_traces
+from torch_vprof.analysis.scheduling import ALL_CORES, Progress, map_traces
 from torch_vprof.analysis.suppress import split
 from torch_vprof.trace.model import TraceError
 from torch_vprof.trace.reader import is_alive, read_trace
@@ -44,7 +44,7 @@ def load_job(
     )
     unreadable = tuple(result for result in results if isinstance(result, Unreadable))
     members = [result for result in results if isinstance(result, Member)]
-    if scheduler is not None:
+    if scheduler not in (None, ALL_CORES):
         members = [_as_seen_here(member) for member in members]
     if not members:
         raise TraceError(_nothing_readable(unreadable))
@@ -80,6 +80,7 @@ def examine(path: str, ignore: tuple[str, ...], check_ring: bool) -> Member | Un
                 reason = "; ".join(filter(None, (damage, trace.reason)))
                 trace = replace(trace, status="damaged", reason=reason)
     kept, suppressed = split(diagnose(trace), ignore)
+    trace = replace(trace, evidence=tuple(item for item in trace.evidence if item.raised))
     return Member(trace, tuple(kept), tuple(suppressed))
 
 

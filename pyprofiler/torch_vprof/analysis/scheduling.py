@@ -1,13 +1,23 @@
-"""Apply one function to each trace, in this process or on a Dask cluster."""
+"""Apply one function to each trace, in this process, on this machine's cores or on a Dask cluster."""
 
+import os
+import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Progress = Callable[[int, int], None]  # done, total
 
+# A scheduler for the command line only: a new Python process imports the main module again, which
+# would rerun a user's script.
+ALL_CORES = object()
+
+_MOST_CORES = 8
+_TRIAL_SECONDS = 0.2
+_WORTH_CORES_SECONDS = 1.5
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 120
 # A trace's findings take about as long as the scheduler spends on a task, so tasks hold several.
@@ -20,16 +30,57 @@ def map_traces(
     scheduler: object = None,
     progress: Progress | None = None,
 ) -> list[Result]:
-    """Give the results in the order of `items`. `scheduler` is an address or a Dask client."""
+    """Give the results in the order of `items`. `scheduler` is `ALL_CORES`, or Dask's address or client."""
     results: list[Result] = []
-    batches = (
-        ([function(item)] for item in items) if scheduler is None else _on_dask(function, items, scheduler)
-    )
+    if scheduler is None:
+        batches: Iterator[list[Result]] = ([function(item)] for item in items)
+    elif scheduler is ALL_CORES:
+        batches = _on_cores(function, items)
+    else:
+        batches = _on_dask(function, items, scheduler)
     for batch in batches:
         results += batch
         if progress is not None:
             progress(len(results), len(items))
     return results
+
+
+def _on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[list[Result]]:
+    """Begin alone, and start processes only once the work that is left would repay them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    done, start, may_spread = 0, time.monotonic(), cores > 1
+    while done < len(items):
+        spent = time.monotonic() - start
+        left = spent / max(1, done) * (len(items) - done)
+        if may_spread and done > 1 and spent > _TRIAL_SECONDS and left > _WORTH_CORES_SECONDS:
+            may_spread = False
+            for batch in _on_processes(function, items[done:], min(cores, _MOST_CORES), size=done):
+                done += len(batch)
+                yield batch
+        else:
+            yield [function(items[done])]
+            done += 1
+
+
+def _on_processes(
+    function: Callable[[Item], Result], items: Sequence[Item], count: int, size: int
+) -> Iterator[list[Result]]:
+    """End early where processes cannot start or are killed, and leave the rest to the caller."""
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    with suppress(OSError, NotImplementedError, BrokenProcessPool):
+        # Not fork: the progress bar has a thread. Ctrl-C is for the parent to handle.
+        pool = ProcessPoolExecutor(
+            count, get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
+        )
+        try:
+            futures = [
+                pool.submit(_Batch(function, items[at : at + size])) for at in range(0, len(items), size)
+            ]
+            yield from (future.result() for future in futures)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _on_dask(

@@ -42,7 +42,7 @@ def analyze(
     output: str | None,
     rank: int | None,
     run: int,
-    scheduler: str | None,
+    scheduler: object,
     ignore: tuple[str, ...],
 ) -> None:
     """Report the findings in trace files, folders or globs.

@@ -20,7 +20,7 @@ def history(
     output: str | None,
     rank: int | None,
     run: int,
-    scheduler: str | None,
+    scheduler: object,
 ) -> None:
     """List every save, write and read of the parameter or buffer NAME, with versions.
 

@@ -1,6 +1,5 @@
 """What the commands that read traces share: options, errors, the progress bar and the output."""
 
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,12 @@ class Failure(click.ClickException):
     exit_code = 2  # 1 means findings
 
 
+def _scheduler(context: click.Context, parameter: click.Parameter, address: str | None) -> object:
+    from torch_vprof.analysis.scheduling import ALL_CORES
+
+    return ALL_CORES if address is None else address
+
+
 def trace_options(command: Command) -> Command:
     """Add `output`, `rank`, `run` and `scheduler`."""
     options = [
@@ -34,7 +39,12 @@ def trace_options(command: Command) -> Command:
             metavar="N",
             help="Among traces of several runs: 0 is the newest (the default), 1 the one before.",
         ),
-        click.option("--scheduler", metavar="ADDRESS", help="Read the traces on this Dask cluster."),
+        click.option(
+            "--scheduler",
+            metavar="ADDRESS",
+            callback=_scheduler,
+            help="Read the traces on this Dask cluster.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -47,16 +57,10 @@ def reading() -> Iterator[None]:
     from torch_vprof.reports.safe import terminal_text
     from torch_vprof.trace.model import TraceError
 
-    # Reading makes millions of lasting objects and no cycles, so collecting would only rescan them.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
         yield
     except (TraceError, ConnectionError, ImportError) as error:
         raise Failure("\n".join(map(terminal_text, str(error).split("\n")))) from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @contextmanager

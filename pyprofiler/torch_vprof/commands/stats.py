@@ -30,7 +30,7 @@ def stats(
     output: str | None,
     rank: int | None,
     run: int,
-    scheduler: str | None,
+    scheduler: object,
     top: int,
 ) -> None:
     """Profile a run: in-place writes, bytes saved for backward, and near misses."""

@@ -1,6 +1,7 @@
 """Open a trace file and give out its three streams. Trusts no size that the file states."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,11 +45,16 @@ class Container:
         self.stale = len(self._slots) == 1
 
         # The map and the size are read after the status, so a live writer has only added to them.
-        self._offsets: dict[int, list[int]] = {stream: [] for stream in Stream}
+        block_map, block_size = self._block_map(), self.header.block_size
         first = layout.MAP_OFFSET + self.header.max_blocks
-        for index, stream in enumerate(self._block_map()):
-            if stream in self._offsets:
-                self._offsets[stream].append(first + index * self.header.block_size)
+        # The offset and the length of each run of a stream's blocks.
+        self._extents = {
+            stream: [
+                (first + run.start() * block_size, len(run[0]) * block_size)
+                for run in re.finditer(b"%c+" % stream, block_map)
+            ]
+            for stream in Stream
+        }
         self.size = os.fstat(file.fileno()).st_size
         if self.size < self._expected_size():
             self.damage.insert(0, f"cut short at {self.size:,} bytes")
@@ -67,8 +73,7 @@ class Container:
 
     def available(self, stream: Stream) -> int:
         """Count the bytes of a stream that lie within the file."""
-        block_size = self.header.block_size
-        return sum(max(0, min(block_size, self.size - offset)) for offset in self._offsets[stream])
+        return sum(max(0, min(length, self.size - offset)) for offset, length in self._extents[stream])
 
     def read_kept(self, stream: Stream) -> bytes:
         stated = self.status.evidence_bytes if stream == Stream.EVIDENCE else self.status.symbol_bytes
@@ -80,17 +85,16 @@ class Container:
 
     def read_into(self, stream: Stream, position: int, buffer: memoryview) -> int:
         """Fill `buffer` from a stream, and count the bytes that were there."""
-        offsets, block_size = self._offsets[stream], self.header.block_size
         done = 0
-        while done < len(buffer):
-            block, within = divmod(position + done, block_size)
-            if block >= len(offsets):
-                break
-            self._file.seek(offsets[block] + within)
-            count = self._file.readinto(buffer[done : done + block_size - within])
-            if not count:
-                break
-            done += count
+        for offset, length in self._extents[stream]:
+            while position < length and done < len(buffer):
+                self._file.seek(offset + position)
+                count = self._file.readinto(buffer[done : done + length - position])
+                if not count:
+                    return done
+                done += count
+                position += count
+            position -= length
         return done
 
     def _block_map(self) -> bytes:
@@ -117,9 +121,10 @@ class Container:
             ring = min(capacity, oldest % capacity + status.events - oldest) * layout.EVENT_SIZE
         size = layout.MAP_OFFSET + status.blocks
         for stream, length in zip(Stream, (status.evidence_bytes, status.symbol_bytes, ring), strict=True):
-            block, within = divmod(length - 1, self.header.block_size)
-            if 0 <= block < len(self._offsets[stream]):
-                size = max(size, self._offsets[stream][block] + within + 1)
+            for offset, room in self._extents[stream]:
+                if length > 0:
+                    size = max(size, offset + min(length, room))
+                length -= room
         return size
 
 

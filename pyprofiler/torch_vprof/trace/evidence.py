@@ -1,10 +1,26 @@
 """Decode the records of the evidence stream."""
 
 import math
+from itertools import product
+from typing import Any
 
 from torch_vprof.trace import layout
 from torch_vprof.trace.model import Evidence, Identity, Moment, TensorInfo, Values
 from torch_vprof.trace.records import BadRecord, Json, Records, count, items, optional, parse, required
+
+# In the order of Moment's fields. A large job has half a million moments, so one look-up checks each.
+_MOMENT = {
+    "stack": int,
+    "module": str,
+    "module_type": str,
+    "op": str,
+    "version": int,
+    "device": str,
+    "stream": int,
+    "thread": int,
+    "time": int,
+}
+_MOMENT_TYPES = frozenset(product(*((kind, type(None)) for kind in _MOMENT.values())))
 
 
 def decode_identity(payload: bytes) -> Identity:
@@ -67,17 +83,10 @@ def decode_evidence(payload: bytes, tally: bytes | None, records: Records, marke
 
 
 def _moment(fields: Json, records: Records) -> Moment:
-    return Moment(
-        stack=records.stack(optional(fields, "stack", int) or 0),
-        module=optional(fields, "module", str),
-        module_type=optional(fields, "module_type", str),
-        op=optional(fields, "op", str),
-        version=optional(fields, "version", int),
-        device=optional(fields, "device", str),
-        stream=optional(fields, "stream", int),
-        thread=optional(fields, "thread", int),
-        time=optional(fields, "time", int),
-    )
+    values: tuple[Any, ...] = tuple(map(fields.get, _MOMENT))
+    if tuple(map(type, values)) not in _MOMENT_TYPES:
+        raise BadRecord
+    return Moment(records.stack(values[0] or 0), *values[1:])
 
 
 def _tensor(fields: Json) -> TensorInfo:
