@@ -1,0 +1,122 @@
+#include "compat/torch.h"
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_function.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+namespace vprof::compat {
+namespace {
+
+template <typename PyNode>
+PyObject* context_in(PyNode& node) {
+  if constexpr (requires { node.obj; }) {
+    return node.obj;
+  } else {
+    return node.pyobj();
+  }
+}
+
+// The `ctx` of a Python Function, or null. PyNode's type information is not exported, so compare names.
+PyObject* python_context(Node& node) {
+  if (std::string_view(typeid(node).name()).ends_with("N5torch8autograd6PyNodeE")) {
+    return context_in(static_cast<torch::autograd::PyNode&>(node));
+  }
+  return nullptr;
+}
+
+std::vector<const SavedVariable*> list_through_compiled_args(Node& node) {
+  namespace dynamo = torch::dynamo::autograd;
+  std::vector<const SavedVariable*> saves;
+  dynamo::AutogradCompilerCall compiler(dynamo::SizeInput::STATIC);
+  dynamo::NodeCall call(0, node.getptr());
+  dynamo::CompiledNodeArgs args(compiler, call);
+  listing = &saves;
+  try {
+    node.compiled_args(args);
+  } catch (const std::exception&) {
+    // Not every node implements it. What it listed before giving up is still right.
+  }
+  listing = nullptr;
+  return saves;
+}
+
+}  // namespace
+
+thread_local std::vector<const SavedVariable*>* listing = nullptr;
+
+Node& unwrapped(Node& node) {
+  auto* slices = dynamic_cast<torch::autograd::CopySlices*>(&node);
+  return slices && slices->fn ? *slices->fn : node;
+}
+
+void for_each_save(Node& outer, const std::function<void(const SavedVariable&)>& visit) {
+  // A running node may want the GIL while it holds its mutex, so never wait for that.
+  std::unique_lock running(outer.*member(NodeMutex{}), std::try_to_lock);
+  if (!running || dynamic_cast<torch::autograd::AccumulateGrad*>(&outer)) {
+    return;
+  }
+  Node& node = unwrapped(outer);
+  if (PyObject* context = python_context(node)) {
+    for (const SavedVariable& saved : reinterpret_cast<THPFunction*>(context)->saved_variables) {
+      visit(saved);
+    }
+    return;
+  }
+  for (const SavedVariable* saved : list_through_compiled_args(node)) {
+    visit(*saved);
+  }
+}
+
+bool reads_its_saves(Node& node) {
+  PyObject* context = python_context(unwrapped(node));
+  if (context == nullptr) {
+    return true;
+  }
+  auto attribute = [](py::handle object, const char* name) { return py::getattr(object, name, py::none()); };
+  const py::object function_class = attribute(py::type::handle_of(context), "_forward_cls");
+  for (const char* method : {"backward", "vjp"}) {
+    py::object function = attribute(function_class, method);
+    for (int decorators = 0; !function.is_none() && decorators < 8; ++decorators) {
+      const py::object names = attribute(attribute(function, "__code__"), "co_names");
+      if (!names.is_none() && (names.contains("saved_tensors") || names.contains("saved_variables"))) {
+        return true;
+      }
+      function = attribute(function, "__wrapped__");
+    }
+  }
+  return false;
+}
+
+std::optional<std::string> role_of(Node& node, const SavedVariable& saved) {
+  constexpr std::string_view kPrefix = "_raw_saved_";
+  if (python_context(node)) {
+    return std::nullopt;
+  }
+  const auto object = py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node.getptr()));
+  for (auto* field = object ? Py_TYPE(object.ptr())->tp_getset : nullptr; field && field->name; ++field) {
+    if (std::string_view(field->name).starts_with(kPrefix)) {
+      const py::object value = py::getattr(object, field->name, py::none());
+      if (py::isinstance<SavedVariable>(value) && value.cast<const SavedVariable*>() == &saved) {
+        return field->name + kPrefix.size();
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+int group_rank(const c10::IValue& group) {
+  // toCustomClass would need symbols that a torch built without distributed lacks.
+  return static_cast<const c10d::ProcessGroup*>(group.toObjectRef().getSlot(0).toCapsule().get())->getRank();
+}
+
+const at::Tensor* tensor_of(PyObject* object) {
+  const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  return is_tensor ? &THPVariable_Unpack(object) : nullptr;
+}
+
+}  // namespace vprof::compat

@@ -1,0 +1,116 @@
+// All that depends on torch's version, and all access to its private members.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace vprof {
+
+using torch::autograd::Node;
+using torch::autograd::SavedVariable;
+
+namespace compat {
+
+// shared_ptr<Node> in older releases, intrusive_ptr<Node> in newer.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+// An explicit instantiation may name a private member, and so hands out a pointer to it.
+template <typename Tag, auto Member>
+struct Expose {
+  friend constexpr auto member(Tag) { return Member; }
+};
+
+#define VPROF_EXPOSE(Tag, pointer)     \
+  struct Tag {                         \
+    friend constexpr auto member(Tag); \
+  };                                   \
+  template struct Expose<Tag, pointer>
+
+VPROF_EXPOSE(SavedData, &SavedVariable::data_);
+VPROF_EXPOSE(SavedVersion, &SavedVariable::saved_version_);
+VPROF_EXPOSE(SavedNothing, &SavedVariable::was_default_constructed_);
+VPROF_EXPOSE(ForwardGradSlot, &SavedVariable::fw_grad_);
+VPROF_EXPOSE(Counter, &c10::VariableVersion::version_counter_);
+VPROF_EXPOSE(NodeMutex, &Node::mutex_);
+VPROF_EXPOSE(SizesPolicy, &c10::TensorImpl::matches_policy);
+VPROF_EXPOSE(TensorDevice, &c10::TensorImpl::device_opt_);
+VPROF_EXPOSE(TensorStorage, &c10::TensorImpl::storage_);
+
+inline const at::Tensor& saved_data(const SavedVariable& saved) {
+  return saved.*member(SavedData{});
+}
+
+inline uint32_t saved_version(const SavedVariable& saved) {
+  return saved.*member(SavedVersion{});
+}
+
+inline bool saved_nothing(const SavedVariable& saved) {
+  return saved.*member(SavedNothing{});
+}
+
+template <typename Saved>
+auto& forward_grad(Saved& saved) {
+  return saved.*member(ForwardGradSlot{});
+}
+
+// The version counter that a tensor shares with its views. Null for an inference tensor.
+inline auto* counter_of(const c10::TensorImpl& tensor) {
+  return (tensor.version_counter().*member(Counter{})).get();
+}
+
+inline uint32_t version_of(const c10::TensorImpl& tensor) {
+  const auto* counter = counter_of(tensor);
+  return counter ? counter->version_.load(std::memory_order_relaxed) : 0;
+}
+
+using WeakCounter = c10::weak_intrusive_ptr<
+    std::remove_pointer_t<decltype(counter_of(std::declval<const c10::TensorImpl&>()))>>;
+
+inline WeakCounter weak_counter(const c10::TensorImpl& tensor) {
+  return WeakCounter(tensor.version_counter().*member(Counter{}));
+}
+
+// Unlike TensorImpl's accessors, these two never throw and never call Python.
+inline std::optional<c10::Device> device_of(const c10::TensorImpl& tensor) {
+  return tensor.*member(TensorDevice{});
+}
+
+inline const c10::Storage& storage_of(const c10::TensorImpl& tensor) {
+  return tensor.*member(TensorStorage{});
+}
+
+// False where sizes are symbolic, ragged or computed by Python.
+inline bool has_plain_sizes(const c10::TensorImpl& tensor) {
+  return !(tensor.*member(SizesPolicy{}))(c10::TensorImpl::SizesStridesPolicy::CustomSizes);
+}
+
+// An in-place operation on a view wraps its node in CopySlices.
+Node& unwrapped(Node& node);
+
+// While this is set, the unpack hook only notes which save it was asked for.
+extern thread_local std::vector<const SavedVariable*>* listing;
+
+// Visits the saves of a node that PyTorch version-checks, and all those of a Python Function. Needs the GIL.
+// Skips a node that is running on another thread.
+void for_each_save(Node& node, const std::function<void(const SavedVariable&)>& visit);
+
+// False for a Python Function whose backward never names its saved tensors. Needs the GIL.
+bool reads_its_saves(Node& node);
+
+// The node's name for one of its saves, such as "self" or "weight". Needs the GIL.
+std::optional<std::string> role_of(Node& node, const SavedVariable& saved);
+
+// This process's rank in the ProcessGroup that a c10d operator was given.
+int group_rank(const c10::IValue& group);
+
+// The tensor inside a Python object, or null. Needs the GIL.
+const at::Tensor* tensor_of(PyObject* object);
+
+}  // namespace compat
+}  // namespace vprof

@@ -1,0 +1,157 @@
+// Kernels at BackendSelect, a key that is on in every thread and for every backend.
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addcdiv_ops.h>
+#include <ATen/ops/addcmul_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/bernoulli_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/copy_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/fill_ops.h>
+#include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/masked_fill_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/resize_ops.h>
+#include <ATen/ops/sigmoid_ops.h>
+#include <ATen/ops/squeeze_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
+#include <ATen/ops/tanh_ops.h>
+#include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/unsqueeze_ops.h>
+#include <ATen/ops/zero_ops.h>
+#include <torch/library.h>
+
+#include "hooks/hooks.h"
+#include "hooks/writers.h"
+#include "recorder/host.h"
+
+namespace vprof {
+namespace {
+
+constexpr c10::DispatchKeySet kBelowUs(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+
+// A forked child records nothing, until a collective shows it to be a rank of its own.
+void wake_forked_rank() {
+  if (this_thread().depth == 0 && g.dormant.exchange(false)) {
+    if (host::Gil gil; gil) {
+      host::call("resume_in_rank", py::tuple());
+    }
+  }
+}
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BoxedKernel(Writer& writer) : writer_(writer) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (writer_.op.collective && g.dormant.load(std::memory_order_relaxed)) [[unlikely]] {
+      shielded(wake_forked_rank);
+    }
+    // A write that is nested in another belongs to the outer one.
+    if (!watching() || this_thread().depth > 0) {
+      return handle.redispatchBoxed(keys & kBelowUs, stack);
+    }
+    ThreadState& thread = this_thread();
+    std::vector<at::Tensor> held;
+    Write write(thread, writer_.op);
+    shielded([&] {
+      writer_.add_targets(write, torch::jit::last(*stack, handle.schema().arguments().size()), held);
+    });
+    {
+      ScopedCount nested(thread.depth);
+      handle.redispatchBoxed(keys & kBelowUs, stack);
+    }
+    shielded([&] { write.finish(); });
+  }
+
+ private:
+  Writer& writer_;
+};
+
+// For the hottest operators, since boxing alone costs 5% of a dispatch-bound step. Each writes one tensor:
+// its last argument if that is `out`, else its first.
+template <typename Operator, typename Schema = typename Operator::schema>
+struct UnboxedKernel;
+
+template <typename Operator, typename Result, typename... Arguments>
+struct UnboxedKernel<Operator, Result(Arguments...)> {
+  static inline Op* op = nullptr;
+
+  static const at::Tensor& target(Arguments... arguments) {
+    constexpr size_t kLast = sizeof...(Arguments) - 1;
+    constexpr bool kIsOut =
+        std::is_same_v<std::tuple_element_t<kLast, std::tuple<Arguments...>>, at::Tensor&>;
+    return std::get<kIsOut ? kLast : 0>(std::forward_as_tuple(arguments...));
+  }
+
+  [[gnu::noinline]] static Result watched(c10::DispatchKeySet keys, Arguments... arguments) {
+    ThreadState& thread = this_thread();
+    if (thread.depth > 0) {
+      return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);
+    }
+    Write write(thread, *op);
+    shielded([&] { write.add(*target(arguments...).unsafeGetTensorImpl()); });
+    Result result = [&]() -> Result {
+      ScopedCount nested(thread.depth);
+      return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);
+    }();
+    shielded([&] { write.finish(); });
+    return result;
+  }
+
+  static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
+    return (watching() ? watched : Operator::redispatch)(keys & kBelowUs,
+                                                         std::forward<Arguments>(arguments)...);
+  }
+
+  static std::optional<torch::CppFunction> make_for(const c10::OperatorName& name, Op& described) {
+    if (name.name != Operator::name || name.overload_name != Operator::overload_name) {
+      return std::nullopt;
+    }
+    op = &described;
+    return torch::CppFunction(TORCH_FN(call));
+  }
+};
+
+template <typename... Operators>
+torch::CppFunction choose_kernel(const c10::OperatorName& name, Writer& writer) {
+  for (auto make : {&UnboxedKernel<Operators>::make_for...}) {
+    if (auto kernel = make(name, writer.op)) {
+      return std::move(*kernel);
+    }
+  }
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(writer));
+}
+
+torch::CppFunction kernel_for(const c10::OperatorName& name, Writer& writer) {
+  using namespace at::_ops;
+  return choose_kernel<add__Tensor, add__Scalar, sub__Tensor, mul__Tensor, mul__Scalar, div__Tensor,
+                       div__Scalar, addcmul_, addcdiv_, lerp__Scalar, copy_, fill__Scalar, zero_,
+                       masked_fill__Scalar, bernoulli__float, relu_, sigmoid_, tanh_, resize_, as_strided_,
+                       squeeze__dim, unsqueeze_, transpose_, addmm_, addmm_out, mm_out, bmm_out, mul_out,
+                       div_out, add_out, sum_IntList_out>(name, writer);
+}
+
+torch::Library* library_for(const char* space) {
+  return new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+}
+
+}  // namespace
+
+void hook_dispatcher() {
+  static torch::Library* aten = library_for("aten");
+  static torch::Library* c10d = library_for("c10d");
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto handle = dispatcher.findOp(name);
+    if (Writer* writer = handle ? Writer::describe(*handle) : nullptr) {
+      (writer->op.collective ? c10d : aten)->impl(c10::toString(name).c_str(), kernel_for(name, *writer));
+    }
+  }
+}
+
+}  // namespace vprof

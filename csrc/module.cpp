@@ -1,0 +1,67 @@
+// The Python bindings. recording/native.py gives their types.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "hooks/hooks.h"
+#include "recorder/catalog.h"
+#include "recorder/evidence.h"
+#include "recorder/fork.h"
+#include "recorder/sites.h"
+
+namespace vprof {
+namespace {
+
+void install(py::object callbacks, py::handle module_type, py::handle parameter_type,
+             py::handle module_call) {
+  host::connect(std::move(callbacks));
+  set_model_types(module_type.ptr(), parameter_type.ptr());
+  set_module_call(module_call.ptr());
+  handle_forks();
+  hook_autograd();
+  hook_dispatcher();
+  on_new_site = hook_autograd;
+}
+
+std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
+  renew_searches();
+  return std::make_shared<Trace>(g.lock, max_bytes);
+}
+
+void record_to(std::vector<std::shared_ptr<Trace>> traces, bool nan, bool deep) {
+  if (!traces.empty()) {
+    hook_autograd();
+  }
+  g.nan = nan;
+  g.deep = deep;
+  set_traces(std::move(traces));
+}
+
+}  // namespace
+}  // namespace vprof
+
+PYBIND11_MODULE(_vprof, module) {
+  using namespace vprof;
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace", py::module_local())
+      .def(py::init(&make_trace))
+      .def("attach", &Trace::attach, WithoutGil())
+      .def("identify", &Trace::identify, WithoutGil())
+      .def("flush", &Trace::flush, WithoutGil())
+      .def("finish", &Trace::finish, WithoutGil())
+      .def("abandon", &Trace::abandon)
+      .def("closed", &Trace::closed)
+      .def("buffered_kinds", &Trace::buffered_kinds)
+      .def("now", [](Trace& trace) { return trace.elapsed(now_ns()); })
+      .def("mark_step", [](Trace& trace) {
+        std::lock_guard guard(g.lock);
+        ++trace.counters().marks;
+      });
+
+  module.def("install", &install);
+  module.def("record_to", &record_to);
+  module.def("settle", [](bool wait) { shielded([&] { settle_comparisons(wait); }); }, WithoutGil());
+  module.def("set_copy_budget", [](int64_t bytes) { copy_budget = bytes; });
+  module.def("set_dormant", [](bool dormant) { g.dormant = dormant; });
+  module.def("disconnect", &host::disconnect);
+}

@@ -1,0 +1,127 @@
+#include "recorder/catalog.h"
+
+#include <algorithm>
+
+#include "recorder/lifetimes.h"
+#include "recorder/names.h"
+
+namespace vprof {
+namespace {
+
+// Allows some searches outright, and then as many as take a fixed share of the time.
+struct Ration {
+  int free_searches;
+  uint64_t rest_factor;
+  int used = 0;
+  uint64_t next_at = 0;
+
+  bool allows() const { return used < free_searches || now_ns() >= next_at; }
+};
+
+PyTypeObject* module_class = nullptr;
+PyTypeObject* parameter_class = nullptr;
+PyObject* get_objects = nullptr;
+Ration for_sites{8, 1000};
+Ration for_findings{32, 50};
+
+void adopt_names(const py::list& modules, const py::list& parameters, bool whole_heap) {
+  const py::tuple found = host::call("name_models", py::make_tuple(modules, parameters));
+  for (py::handle entry : found[0]) {
+    auto [module, name, type] = entry.cast<std::tuple<py::object, std::string, std::string>>();
+    // Part of a model gives shorter names than the whole has already given.
+    if (const auto watched = watch(module.ptr()); whole_heap || !watched->label) {
+      watched->label = ModuleLabel{name, type};
+    }
+  }
+  for (py::handle entry : found[1]) {
+    auto [object, name, model, parameter] =
+        entry.cast<std::tuple<py::object, std::string, std::string, bool>>();
+    if (const at::Tensor* tensor = compat::tensor_of(object.ptr()); tensor && tensor->defined()) {
+      name_tensor(*tensor->unsafeGetTensorImpl(), {name, model, parameter, {}}, whole_heap);
+    }
+  }
+  forget_dead_names();
+}
+
+void search_heap(Ration& ration, std::span<PyObject* const> running) {
+  const uint64_t began = now_ns();
+  py::list modules, parameters;
+  for (PyObject* module : running) {
+    modules.append(module);  // gc.freeze() hides objects from the search
+  }
+  {
+    // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
+    const py::list objects = py::handle(get_objects)();
+    for (py::handle object : objects) {
+      if (PyObject_TypeCheck(object.ptr(), module_class)) {
+        modules.append(object);
+      } else if (PyObject_TypeCheck(object.ptr(), parameter_class)) {
+        parameters.append(object);
+      }
+    }
+  }
+  ++ration.used;
+  adopt_names(modules, parameters, true);
+  ration.next_at = now_ns() + (now_ns() - began) * ration.rest_factor;
+}
+
+// A loss or an activation that is made anew at each step is not worth a search.
+bool has_state(PyObject* module) {
+  const auto attributes = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module, nullptr));
+  for (const char* kind : {"_modules", "_parameters", "_buffers"}) {
+    PyObject* members = attributes ? PyDict_GetItemString(attributes.ptr(), kind) : nullptr;
+    if (members != nullptr && !PyDict_Check(members)) {
+      return true;  // TorchScript's wrappers
+    }
+    PyObject* member = nullptr;
+    for (Py_ssize_t at = 0; members != nullptr && PyDict_Next(members, &at, nullptr, &member);) {
+      if (member != Py_None) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void set_model_types(PyObject* module_type, PyObject* parameter_type) {
+  module_class = reinterpret_cast<PyTypeObject*>(py::handle(module_type).inc_ref().ptr());
+  parameter_class = reinterpret_cast<PyTypeObject*>(py::handle(parameter_type).inc_ref().ptr());
+  get_objects = py::object(py::module_::import("gc").attr("get_objects")).release().ptr();
+}
+
+void renew_searches() {
+  for_sites.used = for_findings.used = 0;
+}
+
+void search_for_finding() {
+  if (for_findings.allows()) {
+    search_heap(for_findings, {});
+  }
+}
+
+std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running) {
+  const bool is_new = std::ranges::any_of(
+      running, [](PyObject* module) { return !watch(module)->label && has_state(module); });
+  if (for_sites.used == 0 || (is_new && for_sites.allows())) {
+    search_heap(for_sites, running);
+  } else if (is_new) {
+    py::list modules;
+    for (PyObject* module : running) {
+      modules.append(module);
+    }
+    adopt_names(modules, py::list(), false);
+  }
+  for (auto module = running.rbegin(); module != running.rend(); ++module) {
+    if (const auto watched = watch(*module); watched->label) {
+      return watched->label;
+    }
+  }
+  if (running.empty()) {
+    return std::nullopt;
+  }
+  return ModuleLabel{"", Py_TYPE(running.back())->tp_name};
+}
+
+}  // namespace vprof

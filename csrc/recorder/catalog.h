@@ -1,0 +1,24 @@
+// Finds the program's models, so that modules and tensors get the names that the user knows.
+// Everything here needs the GIL.
+#pragma once
+
+#include <span>
+
+#include "recorder/host.h"
+#include "trace/symbols.h"
+
+namespace vprof {
+
+void set_model_types(PyObject* module_type, PyObject* parameter_type);
+
+// A search goes through the garbage collector's list of objects, so searches are rationed. A new trace gets a
+// new ration.
+void renew_searches();
+
+// Searches again, for a finding whose tensor has no name.
+void search_for_finding();
+
+// The label of the innermost of the running modules, which are given outermost first.
+std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running);
+
+}  // namespace vprof

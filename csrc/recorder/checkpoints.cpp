@@ -1,0 +1,95 @@
+#include "recorder/checkpoints.h"
+
+#include <deque>
+
+namespace vprof {
+namespace {
+
+constexpr size_t kMostShadows = 4096;
+
+// Under g.lock.
+auto& shadows = *new std::deque<Save*>;
+auto& replayed_storages = *new std::unordered_map<const c10::StorageImpl*, WeakStorage>;
+uint64_t newest_checkpoint = 0;
+
+void drop_shadows_beyond(size_t count) {
+  for (;;) {
+    std::unique_lock guard(g.lock);
+    if (shadows.size() <= count) {
+      return;
+    }
+    Save* oldest = shadows.front();
+    shadows.pop_front();
+    guard.unlock();
+    discard(*oldest);
+  }
+}
+
+}  // namespace
+
+std::atomic<int> waiting_checkpoints{0};
+
+void note_checkpoint_save(Save& save, const Save* recomputing) {
+  if (save.site && (save.site->flags & kReentrantCheckpoint)) {
+    save.counted_checkpoint = true;
+    newest_checkpoint = save.serial;
+    ++waiting_checkpoints;
+  }
+  if (recomputing == nullptr || !save.has_storage()) {
+    return;
+  }
+  // The first shadow since the checkpoint's forward has the values that it used.
+  const Save* first = nullptr;
+  for (auto shadow = shadows.rbegin(); shadow != shadows.rend() && (*shadow)->serial > recomputing->serial;
+       ++shadow) {
+    if ((*shadow)->storage_key() == save.storage_key() && (*shadow)->damage &&
+        overlaps((*shadow)->layout, save.layout)) {
+      first = *shadow;
+    }
+  }
+  // A shadow covers the whole parameter, and so says nothing sure about a part of it.
+  if (first != nullptr && first->layout.elements() == save.layout.elements()) {
+    save.extras = std::make_unique<SaveExtras>(SaveExtras{{}, first->damage, recomputing->moment()});
+  }
+}
+
+void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout) {
+  const c10::StorageImpl* storage = plain_storage(written);
+  Named* name = find_steady_parameter(storage, layout);
+  if (name == nullptr || name->shadowed_at > newest_checkpoint) {
+    return;
+  }
+  Save& shadow = allocate_save();
+  name->shadowed_at = shadow.serial;
+  shadow.shadow = true;
+  shadow.storage = weak_storage(written);
+  shadow.layout = name->layout;
+  saves_by_storage.insert(shadow.by_storage, storage);
+  shadows.push_back(&shadow);
+}
+
+void checkpoint_ended() {
+  if (--waiting_checkpoints == 0) {
+    drop_shadows_beyond(0);
+  }
+}
+
+void trim_shadows() {
+  drop_shadows_beyond(kMostShadows);
+}
+
+void note_replayed(const Save& save) {
+  replayed_storages.try_emplace(save.storage_key(), save.storage);
+}
+
+bool was_replayed(const c10::StorageImpl* storage) {
+  return replayed_storages.contains(storage);
+}
+
+void forget_replayed() {
+  if (!replayed_storages.empty()) {
+    replayed_storages.clear();
+  }
+}
+
+}  // namespace vprof

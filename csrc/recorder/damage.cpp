@@ -1,0 +1,262 @@
+#include "recorder/damage.h"
+
+#include <deque>
+
+#include "recorder/device.h"
+
+namespace vprof {
+namespace {
+
+// These bound the work for a graph that is kept but never read, whose weights are written at every step.
+constexpr size_t kHistory = 16;
+constexpr int kMostStaleBumps = 8;
+constexpr int kMostWritesWhileChanged = 32;
+constexpr int kMostWrites = 8192;
+
+// Some healthy programs overwrite live saves at every step: a step after retain_graph, a pack hook that
+// copies. Once copies for a pair of places have twice been of no use, no more are made, until one is missed.
+constexpr int kWastedCopiesAllowed = 2;
+constexpr size_t kMostPairs = 1 << 16;
+auto& wasted_copies = *new ska::flat_hash_map<uint64_t, int>;  // under g.lock
+
+// Snapshots that no longer follow writes, oldest first. They give way when the budget is spent.
+auto& evictable = *new std::deque<std::weak_ptr<Damage>>;  // under g.lock
+
+}  // namespace
+
+Damage::Damage(Kind kind, TensorLayout layout, uint32_t saved_version, uint64_t site_key)
+    : kind_(kind), saved_version_(saved_version), site_key_(site_key), layout_(std::move(layout)) {}
+
+Damage::~Damage() {
+  drop_snapshot();
+}
+
+void Damage::drop_snapshot() {
+  // After a bump PyTorch would have raised, so the copy could only have refined the advice.
+  const bool dispensable = harmless_ || bump_ || kind_ == Kind::Shadow;
+  if (snapshot_ && dispensable && !needed_) {
+    std::lock_guard guard(g.lock);
+    if (wasted_copies.size() >= kMostPairs) {
+      wasted_copies.clear();
+    }
+    ++wasted_copies[pair_key_];
+  }
+  snapshot_.reset();
+}
+
+bool Damage::evict_one() {
+  std::shared_ptr<Damage> oldest;
+  {
+    std::lock_guard guard(g.lock);
+    if (evictable.empty()) {
+      return false;
+    }
+    oldest = evictable.front().lock();
+    evictable.pop_front();
+  }
+  // The caller holds another Damage's mutex, and these have no order among them.
+  if (oldest && oldest->mutex_.try_lock()) {
+    oldest->drop_snapshot();
+    oldest->mutex_.unlock();
+  }
+  return true;
+}
+
+void Damage::finish() {
+  finished_ = true;
+  all_seen_ = false;
+  if (snapshot_) {
+    std::lock_guard guard(g.lock);
+    if (evictable.size() >= kMostPairs) {
+      evictable.pop_front();
+    }
+    evictable.push_back(weak_from_this());
+  }
+}
+
+bool Damage::take_snapshot(const at::Tensor& values, const Moment& write) {
+  pair_key_ = mix(site_key_, write.site ? write.site->stack_key : 0);
+  {
+    std::lock_guard guard(g.lock);
+    if (auto wasted = wasted_copies.find(pair_key_);
+        wasted != wasted_copies.end() && wasted->second >= kWastedCopiesAllowed) {
+      return false;
+    }
+  }
+  while (!Snapshot::fits_budget(values)) {
+    if (values.nbytes() > static_cast<size_t>(copy_budget) || !evict_one()) {
+      return false;
+    }
+  }
+  snapshot_ = std::make_unique<Snapshot>(values);
+  return true;
+}
+
+void Damage::remember(const Moment& write) {
+  if (!history_.empty() && history_.back().time == write.time) {
+    history_.back() = write;
+  } else if (history_.size() < kHistory) {
+    history_.push_back(write);
+  }
+}
+
+uint8_t Damage::before_write(const c10::Storage& storage, const Moment& write) {
+  std::lock_guard guard(mutex_);
+  remember(write);
+  const bool first = !std::exchange(overlapped_, true);
+  if (++writes_ > kMostWrites || writes_while_changed_ > kMostWritesWhileChanged ||
+      writers_.size() + 1 >= Snapshot::kUnknownWriter || (!first && !snapshot_ && kind_ != Kind::Checked)) {
+    finish();
+    return 0;
+  }
+  try {
+    const Unobserved unobserved;
+    const at::Tensor values = layout_.view(storage);
+    if (!values.defined() || may_be_capturing(values.device())) {
+      snapshot_.reset();
+    } else if (first) {
+      take_snapshot(values, write);
+    } else if (snapshot_) {
+      snapshot_->charge(values, running_writer_);
+    }
+  } catch (const std::exception&) {
+    snapshot_.reset();  // out of memory, or a dtype that cannot be compared: the read counts as unchecked
+  }
+  if (!snapshot_) {
+    ++writes_while_changed_;
+    return 0;
+  }
+  writers_.push_back(write);
+  const auto writer = static_cast<uint8_t>(writers_.size());
+  if (write.op && write.op->collective) {
+    running_writer_ = writer;
+    ++writes_while_changed_;
+    return 0;
+  }
+  return writer;
+}
+
+void Damage::after_write(const c10::Storage& storage, uint8_t writer) {
+  std::lock_guard guard(mutex_);
+  try {
+    const Unobserved unobserved;
+    const at::Tensor values = layout_.view(storage);
+    if (!snapshot_ || !values.defined()) {
+      return snapshot_.reset();
+    }
+    snapshot_->charge(values, writer);
+    // On the CPU the answer is at hand, so writes that changed nothing need not use up the numbers.
+    if (!values.is_cpu() || snapshot_->any_changed()) {
+      ++writes_while_changed_;
+    } else if (running_writer_ == Snapshot::kUnknownWriter && writer == writers_.size()) {
+      writers_.clear();
+      writes_while_changed_ = 0;
+    }
+    if (values.is_cpu() && writer == writers_.size() && !snapshot_->any_charged_to(writer)) {
+      writers_.pop_back();
+    }
+  } catch (const std::exception&) {
+    snapshot_.reset();
+  }
+}
+
+void Damage::bumped(const Moment& write, uint32_t version_before, bool seen) {
+  std::lock_guard guard(mutex_);
+  remember(write);
+  all_seen_ = all_seen_ && seen;
+  if (!writers_.empty() && writers_.back().time == write.time) {
+    writers_.back().version = write.version;
+  }
+  // Compare versions, never count bumps: DDP and FSDP2 put versions back.
+  if (version_before == saved_version_) {
+    bump_ = write;
+    bumps_while_stale_ = 0;
+  } else if (!bump_) {
+    bump_.emplace();  // an earlier bump bypassed the hook
+    all_seen_ = false;
+  } else if (++bumps_while_stale_ >= kMostStaleBumps) {
+    drop_snapshot();
+    finish();
+  }
+}
+
+void Damage::moved(const TensorLayout* layout) {
+  std::lock_guard guard(mutex_);
+  if (layout != nullptr) {
+    layout_ = *layout;
+  } else {
+    snapshot_.reset();
+    overlapped_ = true;
+  }
+}
+
+Damage::Comparison Damage::comparison(const std::function<at::Tensor()>& summarize) {
+  Comparison result{{}, overlapped_, all_seen_, writers_};
+  needed_ = true;
+  if (overlapped_) {
+    std::lock_guard guard(g.lock);
+    wasted_copies.erase(pair_key_);
+  }
+  try {
+    const Unobserved unobserved;
+    result.summary = summarize();
+  } catch (const std::exception&) {
+    snapshot_.reset();
+  }
+  return result;
+}
+
+Damage::Comparison Damage::compare(const c10::Storage& storage, const at::Tensor& saved_fingerprint) {
+  std::lock_guard guard(mutex_);
+  return comparison([&]() -> at::Tensor {
+    const at::Tensor values = layout_.view(storage);
+    if (!values.defined() || may_be_capturing(values.device())) {
+      return {};
+    }
+    at::Tensor summary;
+    if (snapshot_) {
+      snapshot_->charge(values, running_writer_);
+      summary = snapshot_->compare(values, false);
+    }
+    return saved_fingerprint.defined()
+               ? with_fingerprints(saved_fingerprint, values, snapshot_.get(), summary)
+               : summary;
+  });
+}
+
+Damage::Comparison Damage::compare_recomputed(const at::Tensor& values) {
+  std::lock_guard guard(mutex_);
+  return comparison([&]() -> at::Tensor {
+    const TensorLayout layout(*values.unsafeGetTensorImpl());
+    if (!snapshot_ || !layout.same_shape(layout_) || may_be_capturing(values.device())) {
+      return {};
+    }
+    const at::Tensor view = layout.view(values.storage());
+    // A recomputation need not be deterministic, so only elements that the write changed count.
+    return view.defined() ? snapshot_->compare(view, true) : at::Tensor();
+  });
+}
+
+void Damage::proved_harmless() {
+  std::lock_guard guard(mutex_);
+  harmless_ = true;
+}
+
+Moment Damage::first_bump() const {
+  std::lock_guard guard(mutex_);
+  return bump_.value_or(Moment{});
+}
+
+std::vector<Moment> Damage::writes_after(uint64_t time) const {
+  constexpr size_t kMostLater = 7;
+  std::lock_guard guard(mutex_);
+  std::vector<Moment> later;
+  for (const Moment& write : history_) {
+    if (write.time > time && later.size() < kMostLater) {
+      later.push_back(write);
+    }
+  }
+  return later;
+}
+
+}  // namespace vprof

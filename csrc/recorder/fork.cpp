@@ -1,0 +1,33 @@
+#include "recorder/fork.h"
+
+#include <pthread.h>
+
+#include "recorder/evidence.h"
+#include "recorder/host.h"
+
+namespace vprof {
+namespace {
+
+void start_child() {
+  g.active = false;
+  g.sink = nullptr;
+  // Never destroyed: a thread that no longer exists may have held their mutexes.
+  const auto* inherited = new std::vector(std::exchange(g.traces, {}));
+  for (const auto& trace : *inherited) {
+    trace->abandon();
+  }
+  saves_by_storage.clear();
+  saves_by_counter.clear();
+  abandon_comparisons();
+  host::reset_after_fork();
+  g.lock.unlock();
+}
+
+}  // namespace
+
+void handle_forks() {
+  // Holding the lock across the fork leaves the child's tables whole.
+  pthread_atfork([] { g.lock.lock(); }, [] { g.lock.unlock(); }, start_child);
+}
+
+}  // namespace vprof

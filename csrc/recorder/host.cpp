@@ -1,0 +1,83 @@
+#include "recorder/host.h"
+
+#include <thread>
+
+#include "recorder/state.h"
+
+namespace vprof::host {
+namespace {
+
+PyObject* callbacks = nullptr;
+std::atomic<bool> connected{false};
+std::atomic<int> entries{0};
+thread_local int own_entries = 0;
+
+}  // namespace
+
+void connect(py::object object) {
+  callbacks = object.release().ptr();
+  connected = true;
+}
+
+void disconnect() {
+  connected = false;
+  py::gil_scoped_release released;
+  for (int waited_ms = 0; entries > own_entries && waited_ms < 5000; ++waited_ms) {
+    usleep(1000);
+  }
+}
+
+void reset_after_fork() {
+  entries = own_entries;
+}
+
+Gil::Gil() {
+  ++entries;
+  ++own_entries;
+  ++this_thread().depth;
+  held_ = connected;
+  if (held_) {
+    state_ = PyGILState_Ensure();
+    PyErr_Fetch(&error_[0], &error_[1], &error_[2]);
+  }
+}
+
+Gil::~Gil() {
+  if (held_) {
+    PyErr_Restore(error_[0], error_[1], error_[2]);
+    PyGILState_Release(state_);
+  }
+  --this_thread().depth;
+  --own_entries;
+  --entries;
+}
+
+py::object call(const char* method, const py::tuple& arguments) {
+  PyObject* result = nullptr;
+  std::string failure;
+  auto work = [&] {
+    ScopedCount inside(this_thread().depth);
+    const PyGILState_STATE state = PyGILState_Ensure();
+    // A finalizer run from here might need a lock that the waiting thread holds.
+    const bool was_collecting = PyGC_Disable();
+    try {
+      result = py::handle(callbacks).attr(method)(*arguments).release().ptr();
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+    if (was_collecting) {
+      PyGC_Enable();
+    }
+    PyGILState_Release(state);
+  };
+  {
+    py::gil_scoped_release released;
+    std::thread(work).join();
+  }
+  if (result == nullptr) {
+    throw std::runtime_error(failure);
+  }
+  return py::reinterpret_steal<py::object>(result);
+}
+
+}  // namespace vprof::host

@@ -1,0 +1,25 @@
+// What is known of a code object or a module, forgotten when it dies. Addresses are reused, and pinning the
+// objects would leak them.
+#pragma once
+
+#include <unordered_map>
+
+#include "recorder/host.h"
+#include "trace/symbols.h"
+
+namespace vprof {
+
+struct Watched {
+  std::atomic<bool> alive{true};
+  // Under the GIL. Frames are by instruction offset, and null for our own.
+  std::unordered_map<int, std::shared_ptr<const Frame>> frames;
+  std::optional<ModuleLabel> label;
+};
+
+// Needs the GIL.
+std::shared_ptr<Watched> watch(PyObject* object);
+
+// How many watched objects have died.
+extern std::atomic<uint64_t> watched_deaths;
+
+}  // namespace vprof

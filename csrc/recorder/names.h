@@ -1,0 +1,30 @@
+// Which parameter or buffer a tensor is, or is a view of.
+//
+// Nothing here refers to a tensor, even weakly: torch.utils.swap_tensors refuses those that have weak
+// references. Storages and version counters stand in for them.
+#pragma once
+
+#include "recorder/state.h"
+#include "recorder/tensor_layout.h"
+
+namespace vprof {
+
+struct Named : TensorName, c10::intrusive_ptr_target {
+  TensorLayout layout;
+  Span bytes;
+  uint64_t shadowed_at = 0;  // see checkpoints.h
+};
+using NamedPtr = c10::intrusive_ptr<Named>;
+
+// These take the lock.
+void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace);
+void forget_dead_names();
+
+// These need the lock. `.data` shares only the storage, and `p.data = new` keeps only the counter.
+Named* find_name(const c10::StorageImpl* storage, const TensorLayout& layout, const void* counter);
+Named* find_name(const c10::StorageImpl* storage, const c10::TensorImpl& tensor);
+// A parameter whose storage has never been freed and refilled, as FSDP's are.
+Named* find_steady_parameter(const c10::StorageImpl* storage, const TensorLayout& layout);
+void note_resized(const c10::StorageImpl* storage);
+
+}  // namespace vprof

@@ -1,0 +1,112 @@
+#include "recorder/passes.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "recorder/checkpoints.h"
+#include "recorder/evidence.h"
+#include "recorder/sites.h"
+
+namespace vprof {
+namespace {
+
+auto& running_passes = *new std::vector<std::shared_ptr<Pass>>;  // under g.lock
+std::atomic<uint64_t> last_pass_id{0};
+
+// Needs the lock.
+void log_pass(Trace* trace, EventKind kind, const Pass& pass, uint64_t time, uint8_t flags) {
+  if (trace != nullptr) {
+    Event& event = trace->append(kind, time, flags | (pass.is_step ? 0 : kNested));
+    event.site = trace->id_of(pass.call.site.get());
+    event.aux = pass.call.thread;
+  }
+}
+
+// torch.compile and torch.export run backward on fake tensors to trace it.
+bool is_tracing() {
+  return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
+}
+
+}  // namespace
+
+std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
+  ThreadState& thread = this_thread();
+  if (thread.depth > 0 || roots.empty()) {
+    return nullptr;
+  }
+  open_files(true);
+  auto pass = std::make_shared<Pass>();
+  pass->id = ++last_pass_id;
+  pass->call = {.site = current_site(thread), .thread = thread.number, .time = now_ns()};
+  pass->first_root = roots[0].function.get();
+  pass->older_saves = g.last_serial;
+  pass->is_step = torch::autograd::get_current_graph_task_id() == -1 && !is_tracing();
+  if (thread.pass != nullptr) {
+    pass->outer = thread.pass->shared_from_this();
+  }
+  pass->outcome = pass->outer ? pass->outer->outcome : std::make_shared<PassOutcome>();
+  std::lock_guard guard(g.lock);
+  if (!pass->outer) {
+    for (const auto& trace : g.traces) {
+      pass->outcome->steps.emplace_back(trace, trace->step());
+      if (pass->is_step) {
+        trace->begin_pass();
+      }
+    }
+  }
+  log_pass(g.sink, EventKind::Backward, *pass, pass->call.time, 0);
+  running_passes.push_back(pass);
+  pass->previous_own = std::exchange(thread.own_pass, pass.get());
+  return pass;
+}
+
+void end_pass(Pass& pass, bool raised) {
+  this_thread().own_pass = pass.previous_own;
+  const uint64_t time = now_ns();
+  {
+    std::lock_guard guard(g.lock);
+    std::erase_if(running_passes, [&](const auto& running) { return running.get() == &pass; });
+    if (running_passes.empty()) {
+      forget_replayed();
+    }
+    log_pass(g.sink, EventKind::BackwardEnd, pass, time, raised ? kRaised : 0);
+    if (pass.outer) {
+      return;
+    }
+    for (const auto& [trace, step] : pass.outcome->steps) {
+      if (pass.is_step) {
+        trace->end_pass();
+      }
+      if (raised) {
+        trace->counters().failed = trace->elapsed(time);
+      }
+    }
+  }
+  trim_shadows();
+  settle_comparisons(/*wait=*/false);
+  flush_traces();
+}
+
+TraceSteps current_steps(const ThreadState& thread) {
+  if (thread.pass != nullptr) {
+    return thread.pass->outcome->steps;
+  }
+  TraceSteps steps;
+  std::lock_guard guard(g.lock);
+  for (const auto& trace : g.traces) {
+    steps.emplace_back(trace, trace->step());
+  }
+  return steps;
+}
+
+Pass* NodeScope::borrow(const Node* root) {
+  std::lock_guard guard(g.lock);
+  for (auto pass = running_passes.rbegin(); pass != running_passes.rend(); ++pass) {
+    if ((*pass)->first_root == root) {
+      borrowed_ = *pass;
+      break;
+    }
+  }
+  return borrowed_.get();
+}
+
+}  // namespace vprof

@@ -1,0 +1,203 @@
+#include "recorder/saves.h"
+
+#include "recorder/checkpoints.h"
+#include "recorder/device.h"
+#include "recorder/failures.h"
+#include "recorder/passes.h"
+#include "recorder/sites.h"
+
+namespace vprof {
+namespace {
+
+using ForwardGradPtr = std::shared_ptr<torch::autograd::ForwardGrad>;
+
+auto& save_pool = *new std::vector<Save*>;  // under g.lock
+
+// A SavedVariable is built as a temporary and moved, so its address identifies nothing. The tag is the
+// deleter of its fw_grad_ pointer, whose value stays as it was: it follows moves, and it learns of
+// destruction, the only release that Python Functions and dropped graphs give.
+struct Tag {
+  Save* save;
+  ForwardGradPtr forward_grad;
+
+  void operator()(torch::autograd::ForwardGrad*) { forward_grad.reset(); }
+};
+
+// Puts the shared_ptr's control block inside the Save.
+template <typename T>
+struct TagAllocator {
+  using value_type = T;
+
+  explicit TagAllocator(Save* owner) : save(owner) {}
+  template <typename U>
+  TagAllocator(const TagAllocator<U>& other) : save(other.save) {}
+
+  T* allocate(size_t) {
+    static_assert(sizeof(T) <= sizeof(Save::tag));
+    return reinterpret_cast<T*>(save->tag);
+  }
+  void deallocate(T*, size_t) {
+    if (!save->released) {
+      shielded([&] { note_destroyed(*save); });
+    }
+    discard(*save);
+  }
+
+  Save* save;
+};
+
+[[gnu::noinline]] void add_fingerprint(Save& save, const c10::Storage& storage) {
+  const Unobserved unobserved;
+  const at::Tensor values = save.layout.view(storage);
+  if (values.defined() && !may_be_capturing(values.device())) {
+    at::Tensor hash = fingerprint(values);
+    std::lock_guard guard(g.lock);
+    if (!save.extras) {
+      save.extras = std::make_unique<SaveExtras>();
+    }
+    save.extras->fingerprint = std::move(hash);
+  }
+}
+
+}  // namespace
+
+SaveIndex& saves_by_storage = *new SaveIndex;
+SaveIndex& saves_by_counter = *new SaveIndex;
+
+Save& allocate_save() {
+  if (save_pool.empty()) {
+    save_pool.push_back(new Save);
+  }
+  Save& save = *save_pool.back();
+  save_pool.pop_back();
+  save.serial = g.last_serial.load(std::memory_order_relaxed) + 1;
+  g.last_serial.store(save.serial, std::memory_order_relaxed);
+  save.damaged.store(false, std::memory_order_relaxed);
+  save.consumed.store(false, std::memory_order_relaxed);
+  save.read_by.store(0, std::memory_order_relaxed);
+  return save;
+}
+
+void unlink(Save& save) {
+  saves_by_storage.erase(save.by_storage);
+  saves_by_counter.erase(save.by_counter);
+}
+
+const std::shared_ptr<Damage>& damage_of(Save& save) {
+  if (!save.damage) {
+    using Kind = Damage::Kind;
+    const Kind kind = save.shadow ? Kind::Shadow : save.hooked ? Kind::Hooked : Kind::Checked;
+    save.damage = std::make_shared<Damage>(kind, save.has_storage() ? save.layout : TensorLayout(),
+                                           save.version, save.site ? save.site->stack_key : 0);
+    save.damaged.store(true, std::memory_order_release);
+  }
+  return save.damage;
+}
+
+void discard(Save& save) {
+  const bool checkpoint = save.counted_checkpoint;
+  {
+    std::shared_ptr<Damage> damage;  // these free tensors, so they die outside the lock
+    std::unique_ptr<SaveExtras> extras;
+    std::lock_guard guard(g.lock);
+    unlink(save);
+    damage = std::move(save.damage);
+    extras = std::move(save.extras);
+    SaveFacts* facts = &save;
+    std::destroy_at(facts);
+    new (facts) SaveFacts;
+    save_pool.push_back(&save);
+  }
+  if (checkpoint) [[unlikely]] {
+    checkpoint_ended();
+  }
+}
+
+Save* save_of(const SavedVariable& saved) {
+  const Tag* tag = std::get_deleter<Tag>(compat::forward_grad(saved));
+  return tag ? tag->save : nullptr;
+}
+
+void on_save(SavedVariable& saved, const at::Tensor& tensor) {
+  ThreadState& thread = this_thread();
+  if (thread.depth > 0 || !tensor.defined()) {
+    return;
+  }
+  if (g.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
+    open_files(true);
+  }
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::StorageImpl* storage = plain_storage(impl);
+  const Place place = place_of(impl, storage);
+  SitePtr site = current_site(thread);
+  const uint64_t time = now_ns();
+  Save* made = nullptr;
+  with_log([&](Trace* trace) {
+    if (trace == nullptr) {
+      return;
+    }
+    Save& save = *(made = &allocate_save());
+    ForwardGradPtr& slot = compat::forward_grad(saved);
+    auto* forward_grad = slot.get();
+    slot = ForwardGradPtr(forward_grad, Tag{&save, std::move(slot)}, TagAllocator<Save>(&save));
+    save.site = std::move(site);
+    save.time = time;
+    save.place = place;
+    save.version = compat::saved_version(saved);
+    save.thread = thread.number;
+    save.hooked = saved.has_hooks();
+    save.replay = save.hooked && thread.unpacking > 0;
+    save.original = compat::saved_data(saved).unsafeGetTensorImpl() == &impl ? &impl : nullptr;
+    uint8_t flags = save.hooked ? kHooked : 0;
+    if (storage != nullptr) {
+      save.storage = weak_storage(impl);
+      save.layout.assign(impl);
+      save.has_layout = true;
+      flags |= saves_by_storage.contains(storage) ? 0 : kFirstOfStorage;
+      saves_by_storage.insert(save.by_storage, storage);
+    }
+    // PyTorch never checks the version of a hooked save.
+    if (const void* counter = compat::counter_of(impl); counter != nullptr && !save.hooked) {
+      saves_by_counter.insert(save.by_counter, counter);
+    }
+    if (Named* name = find_name(storage, impl)) {
+      save.name = NamedPtr::reclaim_copy(name);
+    }
+    if (thread.checkpoint != nullptr || (save.site && (save.site->flags & kReentrantCheckpoint)))
+        [[unlikely]] {
+      note_checkpoint_save(save, thread.checkpoint);
+    }
+    Event& event = trace->append(EventKind::Save, time, flags);
+    event.value = storage ? storage->nbytes() : 0;
+    event.site = trace->id_of(save.site.get());
+    event.aux = thread.number;
+    event.tensor = trace->id_of<TensorName>(save.name.get());
+    event.storage = storage_id(storage);
+    event.version = save.version;
+    event.place = trace->id_of(place);
+  });
+  if (g.deep.load(std::memory_order_relaxed) && made != nullptr && storage != nullptr) [[unlikely]] {
+    add_fingerprint(*made, compat::storage_of(impl));
+  }
+}
+
+void on_release(SavedVariable& saved) {
+  Save* save = save_of(saved);
+  if (save == nullptr || save->released) {
+    return;
+  }
+  if (const Pass* pass = this_thread().pass) {
+    save->freed_by = pass->call.site;
+    save->freed_at = pass->call.time;
+  }
+  std::shared_ptr<Damage> damage;  // these free tensors, so they die outside the lock
+  std::unique_ptr<SaveExtras> extras;
+  std::lock_guard guard(g.lock);
+  unlink(*save);
+  save->released = true;
+  save->storage.reset();
+  damage = std::move(save->damage);
+  extras = std::move(save->extras);
+}
+
+}  // namespace vprof

@@ -1,0 +1,79 @@
+// The live saves: one record for each SavedVariable made while recording.
+#pragma once
+
+#include "recorder/damage.h"
+#include "recorder/names.h"
+#include "recorder/save_index.h"
+
+namespace vprof {
+
+// What few saves have.
+struct SaveExtras {
+  at::Tensor fingerprint;            // deep mode
+  std::shared_ptr<Damage> shadow;    // writes made before a reentrant checkpoint recomputed this save
+  std::optional<Moment> checkpoint;  // and that checkpoint's call
+};
+
+struct SaveFacts {
+  SitePtr site;
+  NamedPtr name;
+  WeakStorage storage = no_storage();  // null where the elements are out of our reach
+  const void* original = nullptr;      // identifies the TensorImpl, where autograd kept that very one
+  uint64_t serial = 0;
+  uint64_t time = 0;
+  Place place;
+  uint32_t version = 0;
+  uint32_t thread = 0;
+  bool hooked = false;
+  bool has_layout = false;
+  bool replay = false;  // made by a non-reentrant checkpoint's recomputation
+  bool shadow = false;
+  bool counted_checkpoint = false;
+
+  // Under the lock.
+  bool exempt = false;  // backward will not depend on the saved values being intact
+  bool overwrite_logged = false;
+  std::shared_ptr<Damage> damage;
+  std::unique_ptr<SaveExtras> extras;
+
+  // Set when backward frees the save.
+  bool released = false;
+  SitePtr freed_by;
+  uint64_t freed_at = 0;
+};
+
+// Owned by its SavedVariable, and pooled.
+struct Save : SaveFacts {
+  Link by_storage{.save = this};
+  Link by_counter{.save = this};
+  std::atomic<bool> damaged{false};
+  std::atomic<bool> consumed{false};  // read by a pass that is about to free it
+  std::atomic<uint64_t> read_by{0};   // the id of the last pass that read it
+  TensorLayout layout;
+  alignas(16) std::byte tag[64];
+
+  const c10::StorageImpl* storage_key() const { return storage._unsafe_get_target(); }
+  bool has_storage() const { return storage_key() != nullptr; }
+  Moment moment() const { return {site, nullptr, version, place, thread, time}; }
+  Moment freeing() const { return {.site = freed_by, .time = freed_at}; }
+};
+
+// Under the lock. `.data` shares a storage but no counter, and `p.data = new` the reverse.
+extern SaveIndex& saves_by_storage;
+extern SaveIndex& saves_by_counter;
+
+// These need the lock.
+Save& allocate_save();
+void unlink(Save& save);
+const std::shared_ptr<Damage>& damage_of(Save& save);
+
+// Returns a save to the pool. Takes the lock.
+void discard(Save& save);
+
+// Null for a save that was made while not recording.
+Save* save_of(const SavedVariable& saved);
+
+void on_save(SavedVariable& saved, const at::Tensor& tensor);
+void on_release(SavedVariable& saved);
+
+}  // namespace vprof

@@ -1,0 +1,174 @@
+#include "recorder/sites.h"
+
+#include <algorithm>
+
+#include "recorder/catalog.h"
+#include "recorder/lifetimes.h"
+#include "recorder/passes.h"
+#include "recorder/stack_hash.h"
+
+namespace vprof {
+namespace {
+
+constexpr size_t kMostFrames = 1024;
+constexpr size_t kOuterFramesKept = 64;
+constexpr size_t kMostCachedSites = 1 << 16;
+
+// A hash of addresses means the same stack only while the objects at those addresses live.
+struct CachedSite {
+  SitePtr site;
+  uint64_t valid_at = 0;  // the value of watched_deaths
+  std::unique_ptr<std::vector<std::shared_ptr<Watched>>> objects;
+
+  bool valid() {
+    const uint64_t deaths = watched_deaths.load(std::memory_order_acquire);
+    if (valid_at != deaths) [[unlikely]] {
+      if (!std::ranges::all_of(*objects, [](const auto& object) { return object->alive.load(); })) {
+        return false;
+      }
+      valid_at = deaths;
+    }
+    return true;
+  }
+};
+
+struct AlreadyHashed {
+  using hash_policy = ska::power_of_two_hash_policy;
+  size_t operator()(uint64_t hash) const { return hash; }
+};
+
+const PyObject* module_call_code = nullptr;
+auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;  // under g.lock
+size_t sweep_sites_at = 256;
+
+void cache_site(uint64_t hash, CachedSite entry) {
+  std::lock_guard guard(g.lock);
+  if (site_cache.size() >= sweep_sites_at) {
+    for (auto cached = site_cache.begin(); cached != site_cache.end();) {
+      cached = cached->second.valid() ? std::next(cached) : site_cache.erase(cached);
+    }
+    if (site_cache.size() > kMostCachedSites / 2) {
+      site_cache.clear();
+    }
+    sweep_sites_at = 256 + 2 * site_cache.size();
+  }
+  site_cache[hash] = std::move(entry);
+}
+
+struct Instruction {
+  std::shared_ptr<Watched> code;
+  int offset;
+};
+
+std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<StackHasher::Level>& levels,
+                                                    std::vector<std::shared_ptr<Watched>>& objects) {
+  std::vector<Instruction> stack, unknown;
+  py::list requests;
+  for (const auto& level : levels) {
+    if (const int offset = python::instruction_offset(level.frame); offset >= 0) {
+      PyObject* code = python::executable(level.frame);
+      const auto& watched = objects.emplace_back(watch(code));
+      stack.push_back({watched, offset});
+      if (!watched->frames.contains(offset)) {
+        unknown.push_back(stack.back());
+        requests.append(py::make_tuple(py::handle(code), offset));
+      }
+    }
+  }
+  if (!unknown.empty()) {
+    const py::list described = host::call("describe_frames", py::make_tuple(requests));
+    for (size_t index = 0; index < unknown.size(); ++index) {
+      auto [json, flags] = described[index].cast<std::pair<std::string, uint8_t>>();
+      const uint64_t key = mix(static_cast<uint64_t>(RecordType::Frame), json);
+      unknown[index].code->frames[unknown[index].offset] =
+          json.empty() ? nullptr : std::make_shared<const Frame>(Frame{std::move(json), key, flags});
+    }
+  }
+  std::vector<std::shared_ptr<const Frame>> frames;
+  for (const auto& [code, offset] : stack) {
+    if (const auto& frame = code->frames.at(offset)) {
+      frames.push_back(frame);
+    }
+  }
+  return frames;
+}
+
+void seal_site(Site& site) {
+  auto& frames = site.frames;
+  if (frames.size() > kMostFrames) {
+    frames.erase(frames.begin() + kOuterFramesKept, frames.end() - (kMostFrames - kOuterFramesKept));
+  }
+  frames.shrink_to_fit();
+  site.stack_key = static_cast<uint64_t>(RecordType::Stack);
+  for (const auto& frame : frames) {
+    site.stack_key = mix(site.stack_key, frame->key);
+  }
+  // The innermost two: a Function's save is made one frame further in, by apply().
+  for (size_t back = 1; back <= std::min<size_t>(2, frames.size()); ++back) {
+    site.flags |= frames[frames.size() - back]->flags;
+  }
+  site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
+}
+
+[[gnu::noinline]] SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const Site* prefix) {
+  host::Gil gil;
+  if (!gil) {
+    return {};
+  }
+  on_new_site();
+  auto site = c10::make_intrusive<Site>();
+  auto objects = std::make_unique<std::vector<std::shared_ptr<Watched>>>();
+  site->frames = frames_of(hasher.levels(), *objects);
+  if (prefix != nullptr) {
+    site->frames.insert(site->frames.begin(), prefix->frames.begin(), prefix->frames.end());
+  }
+  std::vector<PyObject*> running;
+  for (const auto& level : hasher.levels()) {
+    if (level.module != nullptr) {
+      running.push_back(level.module);
+      objects->push_back(watch(level.module));
+    }
+  }
+  site->module = label_innermost(running);
+  seal_site(*site);
+  std::ranges::sort(*objects);
+  objects->erase(std::unique(objects->begin(), objects->end()), objects->end());
+  objects->shrink_to_fit();
+  cache_site(hash, {site, watched_deaths, std::move(objects)});
+  return site;
+}
+
+}  // namespace
+
+void (*on_new_site)() = [] {};
+
+void set_module_call(PyObject* code) {
+  module_call_code = py::handle(code).inc_ref().ptr();
+}
+
+SitePtr current_site(ThreadState& thread) {
+  // A device's backward thread has an empty or partial stack. The backward call's goes in front.
+  const Pass* outer = thread.pass;
+  while (outer != nullptr && outer->call.thread == thread.number) {
+    outer = outer->outer.get();
+  }
+  const Site* prefix = outer ? outer->call.site.get() : nullptr;
+  python::RawFrame* top = python::top_frame();
+  if (top == nullptr) {
+    return outer ? outer->call.site : SitePtr();
+  }
+  thread_local StackHasher per_thread;
+  StackHasher* hasher = &per_thread;
+  asm("" : "+r"(hasher));  // see this_thread()
+  const uint64_t hash = mix(hasher->hash(top, module_call_code), prefix ? prefix->key : 0);
+  {
+    std::lock_guard guard(g.lock);
+    if (auto cached = site_cache.find(hash); cached != site_cache.end() && cached->second.valid())
+        [[likely]] {
+      return cached->second.site;
+    }
+  }
+  return intern_site(hash, *hasher, prefix);
+}
+
+}  // namespace vprof

@@ -1,0 +1,139 @@
+// What the whole recorder shares.
+//
+// Lock order: the GIL, a Damage's mutex or a Trace's I/O mutex, then `Recorder::lock`. Never wait for the GIL
+// under one of ours, nor inside a kernel that is nested in another, which may hold one of torch's.
+//
+// Globals are leaked on purpose: saves die during interpreter shutdown, after static destructors.
+#pragma once
+
+#include "compat/torch.h"
+#include "trace/trace.h"
+
+namespace vprof {
+
+struct Pass;
+struct Save;
+
+// A writing operator. These live for ever.
+struct Op : OpName {
+  bool collective = false;     // may finish after the call has returned
+  bool unversioned = false;    // writes without moving the version
+  bool metadata_only = false;  // moves the version without writing elements
+};
+
+// A save, a write or a backward call. The site is null where it was not seen.
+struct Moment {
+  SitePtr site = {};
+  Op* op = nullptr;
+  std::optional<uint32_t> version = {};
+  Place place = {};
+  uint32_t thread = 0;
+  uint64_t time = 0;
+};
+
+// Trivially destructible, since a save may die after this thread's destructors have run.
+struct ThreadState {
+  uint32_t number;
+  int depth;      // inside a writing kernel, or inside the recorder itself
+  int unpacking;  // inside a saved-tensor unpack hook
+
+  // The last write, for the version bump that follows it.
+  Op* last_op;
+  uint64_t last_write_time;
+  std::array<const void*, 8> last_counters;
+  // Saves up to this serial number predate the last operator that writes to its own saves.
+  uint64_t older_saves;
+
+  Pass* own_pass;  // the innermost backward call made by this thread
+  // The node that this thread is running, and what belongs to it.
+  Pass* pass;
+  Node* node;
+  bool keep_graph;
+  const Save* checkpoint;
+};
+
+struct Recorder {
+  SpinLock lock;
+  std::atomic<bool> active{false};
+  std::atomic<bool> nan{false};
+  std::atomic<bool> deep{false};
+  std::atomic<bool> wants_file{false};
+  std::atomic<bool> dormant{false};  // a forked child that may yet turn out to be a rank
+  std::atomic<size_t> links{0};      // entries in the indexes of live saves
+  std::atomic<uint32_t> threads{0};
+  std::atomic<uint64_t> last_serial{0};  // of saves; written under the lock
+  std::atomic<uint64_t> last_parameter_write{0};
+
+  // Under the lock. Findings go to every trace, events only to the innermost, the sink.
+  std::vector<std::shared_ptr<Trace>> traces;
+  Trace* sink = nullptr;
+};
+
+extern Recorder& g;
+extern constinit thread_local ThreadState thread_state;
+
+inline bool recording() {
+  return g.active.load(std::memory_order_relaxed);
+}
+
+// Live saves are followed between recordings too. Otherwise an unseen write would be blamed on a seen one.
+inline bool watching() {
+  return recording() || g.links.load(std::memory_order_relaxed) != 0;
+}
+
+inline ThreadState& this_thread() {
+  ThreadState* thread = &thread_state;
+  asm("" : "+r"(thread));  // or the compiler looks the address up again at each use
+  if (thread->number == 0) [[unlikely]] {
+    thread->number = ++g.threads;
+  }
+  return *thread;
+}
+
+class ScopedCount {
+ public:
+  explicit ScopedCount(int& count) : count_(++count) {}
+  ScopedCount(const ScopedCount&) = delete;
+  ~ScopedCount() { --count_; }
+
+ private:
+  int& count_;
+};
+
+void report_internal_error(const std::exception& error);
+
+// No failure of ours may reach the program. Not catch (...): that would swallow a thread's forced unwind.
+template <typename Work>
+void shielded(Work&& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    report_internal_error(error);
+  }
+}
+
+// Replaces the traces that are being recorded, outermost first. None stops recording.
+void set_traces(std::vector<std::shared_ptr<Trace>> traces);
+std::vector<std::shared_ptr<Trace>> current_traces();
+void flush_traces();
+// Has the Python side open the files that are still missing. May take the GIL.
+void open_files(bool has_saved);
+void count_in_traces(uint64_t Status::* counter, uint64_t amount = 1);
+
+// Holds the lock while events are appended, and flushes a full buffer after letting go of it.
+template <typename Work>
+void with_log(Work&& work) {
+  std::unique_lock guard(g.lock);
+  work(g.sink);
+  if (g.sink && g.sink->wants_flush()) [[unlikely]] {
+    guard.unlock();
+    open_files(false);
+    flush_traces();
+  }
+}
+
+inline uint32_t storage_id(const void* storage) {
+  return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(storage) >> 4);
+}
+
+}  // namespace vprof

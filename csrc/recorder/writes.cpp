@@ -1,0 +1,286 @@
+#include "recorder/writes.h"
+
+#include <algorithm>
+
+#include "recorder/checkpoints.h"
+#include "recorder/collectives.h"
+#include "recorder/device.h"
+#include "recorder/sites.h"
+
+namespace vprof {
+namespace {
+
+Op& data_assignment = *new Op{{"Tensor.data", {}}};
+
+Moment write_moment(ThreadState& thread, SitePtr site, Op* op, const c10::TensorImpl& tensor, uint64_t time) {
+  const c10::StorageImpl* storage = plain_storage(tensor);
+  Moment write{std::move(site), op, {}, place_of(tensor, storage), thread.number, time};
+  if (!write.site) [[unlikely]] {
+    charge_to_collective(storage, write);
+  }
+  if (!recording()) [[unlikely]] {
+    return {.time = time};
+  }
+  return write;
+}
+
+SitePtr site_if_recording(ThreadState& thread) {
+  return recording() ? current_site(thread) : SitePtr();
+}
+
+// Needs the lock.
+Event& append_write(Trace& trace, EventKind kind, const Moment& write, const c10::StorageImpl* storage,
+                    Named* name, uint8_t flags) {
+  Event& event = trace.append(kind, write.time, flags);
+  event.site = trace.id_of(write.site.get());
+  event.aux = write.thread;
+  event.tensor = trace.id_of<TensorName>(name);
+  event.storage = storage_id(storage);
+  event.op = static_cast<uint16_t>(trace.id_of<OpName>(write.op));
+  event.place = trace.id_of(write.place);
+  return event;
+}
+
+// Needs the lock.
+void log_write(Trace& trace, const Moment& write, const c10::TensorImpl& tensor, bool only_if_named) {
+  const c10::StorageImpl* storage = plain_storage(tensor);
+  Named* name = find_name(storage, tensor);
+  if (name == nullptr && only_if_named) {
+    return;
+  }
+  if (name != nullptr && name->parameter) {
+    g.last_parameter_write.store(write.time, std::memory_order_relaxed);
+  }
+  Event& event = append_write(trace, EventKind::Write, write, storage, name, write.version ? kBumped : 0);
+  event.value = storage ? tensor.numel() * tensor.dtype().itemsize() : 0;
+  event.version = write.version.value_or(compat::version_of(tensor));
+}
+
+// Needs the lock. Returns null for a save that no longer follows writes.
+std::shared_ptr<Damage> hit(Trace* trace, Save& save, const Moment& write) {
+  if (save.damage && save.damage->finished()) {
+    unlink(save);
+    return nullptr;
+  }
+  if (trace != nullptr && !save.shadow && !std::exchange(save.overwrite_logged, true)) {
+    Event& event = append_write(*trace, EventKind::Overwrite, write, save.storage_key(), save.name.get(), 0);
+    event.value = save.serial;
+    event.aux = trace->id_of(save.site.get());
+    event.version = save.version;
+  }
+  return damage_of(save);
+}
+
+void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_before, bool seen) {
+  write.version = compat::version_of(tensor);
+  std::vector<std::shared_ptr<Damage>> hits;
+  with_log([&](Trace* trace) {
+    if (trace != nullptr) {
+      log_write(*trace, write, tensor, false);
+    }
+    saves_by_counter.for_each(compat::counter_of(tensor), [&](Save& save) {
+      if (auto damage = hit(trace, save, write)) {
+        hits.push_back(std::move(damage));
+      }
+    });
+  });
+  for (const auto& damage : hits) {
+    damage->bumped(write, version_before, seen && plain_storage(tensor));
+  }
+}
+
+}  // namespace
+
+Moment Write::moment(const c10::TensorImpl& tensor) {
+  if (time_ == 0) {
+    site_ = site_if_recording(thread_);
+    time_ = now_ns();
+  }
+  return write_moment(thread_, site_, &op_, tensor, time_);
+}
+
+void Write::announce(const c10::TensorImpl& tensor) {
+  note_collective(tensor, moment(tensor));
+}
+
+void Write::touch_saves(Target& target) {
+  const c10::TensorImpl& tensor = *target.tensor;
+  const c10::StorageImpl* storage = plain_storage(tensor);
+  if (storage == nullptr) {
+    return;
+  }
+  std::optional<TensorLayout> layout;
+  auto is_hit = [&](const Save& save) {
+    return !save.exempt && !save.consumed.load(std::memory_order_relaxed) &&
+           overlaps(save.layout, layout ? *layout : layout.emplace(tensor));
+  };
+  {
+    std::lock_guard guard(g.lock);
+    if (waiting_checkpoints.load(std::memory_order_relaxed) > 0) [[unlikely]] {
+      add_shadow(tensor, layout.emplace(tensor));
+    }
+    saves_by_storage.for_each(storage, [&](const Save& save) { target.hit = target.hit || is_hit(save); });
+  }
+  if (!target.hit) [[likely]] {
+    return;
+  }
+  // The site may need the GIL, so it is found between two looks at the index.
+  const Moment write = moment(tensor);
+  const size_t first = hits_.size();
+  with_log([&](Trace* trace) {
+    saves_by_storage.for_each(storage, [&](Save& save) {
+      if (!is_hit(save)) {
+        return;
+      }
+      if (save.replay) {
+        note_replayed(save);
+      } else if (auto damage = hit(trace, save, write)) {
+        hits_.push_back({std::move(damage), &tensor, 0});
+      }
+    });
+  });
+  for (Hit& each : std::span(hits_).subspan(first)) {
+    each.writer = each.damage->before_write(compat::storage_of(tensor), write);
+  }
+}
+
+void Write::exempt_own_save(const c10::TensorImpl& tensor) {
+  const c10::StorageImpl* storage = plain_storage(tensor);
+  if (storage == nullptr || g.last_serial.load(std::memory_order_relaxed) == thread_.older_saves) {
+    return;
+  }
+  const Moment write = moment(tensor);
+  std::lock_guard guard(g.lock);
+  Save* newest = nullptr;
+  saves_by_storage.for_each(storage, [&](Save& save) {
+    if (save.thread == thread_.number && save.serial > (newest ? newest->serial : thread_.older_saves)) {
+      newest = &save;
+    }
+  });
+  if (newest != nullptr && newest->site && write.site && newest->site->key == write.site->key) {
+    newest->exempt = true;
+    saves_by_storage.erase(newest->by_storage);
+  }
+}
+
+void Write::finish() {
+  for (const Hit& each : hits_) {
+    if (each.writer != 0) {
+      each.damage->after_write(compat::storage_of(*each.tensor), each.writer);
+    }
+  }
+  size_t remembered = 0;
+  thread_.last_counters = {};
+  for (const Target& target : targets_) {
+    const c10::TensorImpl& tensor = *target.tensor;
+    if (compat::version_of(tensor) != target.version) {
+      // Bumped inside the kernel, as foreach operators do.
+      record_bump(moment(tensor), tensor, target.version, true);
+    } else if (op_.unversioned && recording()) {
+      const Moment write = moment(tensor);
+      with_log([&](Trace* trace) {
+        if (trace != nullptr) {
+          log_write(*trace, write, tensor, !op_.collective && !target.hit);
+        }
+      });
+    }
+    if (remembered < thread_.last_counters.size()) {
+      thread_.last_counters[remembered++] = compat::counter_of(tensor);
+    }
+  }
+  thread_.last_op = &op_;
+  thread_.last_write_time = time_;
+}
+
+void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void()>& assign,
+                        const c10::TensorImpl& values) {
+  ThreadState& thread = this_thread();
+  const void* counter = compat::counter_of(tensor);
+  // A save of a view keeps the old memory. Only a save of this very tensor moves with it.
+  auto for_each_moving = [&](auto visit) {
+    saves_by_counter.for_each(counter, [&](Save& save) {
+      if (save.original == &tensor) {
+        visit(save);
+      }
+    });
+  };
+  bool any = false;
+  {
+    std::lock_guard guard(g.lock);
+    for_each_moving([&](Save&) { any = true; });
+  }
+  if (!any || thread.depth > 0) {
+    return assign();
+  }
+  const bool comparable = plain_storage(tensor) && plain_storage(values) &&
+                          tensor.device() == values.device() &&
+                          TensorLayout(tensor).same_shape(TensorLayout(values));
+  Write write(thread, data_assignment);
+  shielded([&] {
+    const Moment moment = write.moment(tensor);
+    with_log([&](Trace* trace) {
+      for_each_moving([&](Save& save) {
+        const bool follows = comparable && !save.exempt && !save.consumed;
+        if (auto damage = follows ? hit(trace, save, moment) : save.damage) {
+          write.hits_.push_back({std::move(damage), &tensor, 0});
+        }
+      });
+    });
+    for (Hit& each : write.hits_) {
+      each.writer = comparable ? each.damage->before_write(compat::storage_of(tensor), moment) : 0;
+    }
+  });
+  assign();
+  shielded([&] {
+    const auto layout = comparable ? std::optional(TensorLayout(tensor)) : std::nullopt;
+    {
+      std::lock_guard guard(g.lock);
+      for_each_moving([&](Save& save) {
+        saves_by_storage.erase(save.by_storage);
+        save.exempt = save.exempt || !comparable;
+        if (!save.exempt) {
+          save.storage = weak_storage(tensor);
+          save.layout = *layout;
+          saves_by_storage.insert(save.by_storage, save.storage_key());
+        }
+      });
+    }
+    for (const Hit& each : write.hits_) {
+      each.damage->moved(layout ? &*layout : nullptr);
+    }
+    write.finish();
+  });
+}
+
+void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
+  ThreadState& thread = this_thread();
+  const void* counter = compat::counter_of(tensor);
+  if (thread.depth > 0 || counter == nullptr) {
+    return;
+  }
+  // An operator's bump follows its kernel. Any other comes from mark_dirty, a custom operator or a compiled
+  // graph.
+  const auto known = std::ranges::find(thread.last_counters, counter);
+  const bool seen = known != thread.last_counters.end();
+  if (seen) {
+    *known = nullptr;
+  }
+  SitePtr site = site_if_recording(thread);
+  const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : now_ns();
+  record_bump(write_moment(thread, std::move(site), seen ? thread.last_op : nullptr, tensor, time), tensor,
+              version_before, seen);
+}
+
+void on_resize(const c10::StorageImpl& storage, size_t new_bytes) {
+  std::lock_guard guard(g.lock);
+  note_resized(&storage);
+  const size_t kept = std::min(new_bytes, storage.nbytes());
+  saves_by_storage.for_each(&storage, [&](Save& save) {
+    if (save.layout.bytes().end > static_cast<int64_t>(kept)) {
+      save.exempt = true;
+      saves_by_storage.erase(save.by_storage);
+    }
+  });
+}
+
+}  // namespace vprof

@@ -1,0 +1,62 @@
+// Writes and version bumps, and the live saves that they touch.
+#pragma once
+
+#include "recorder/saves.h"
+
+namespace vprof {
+
+// One call of a writing operator. The tensors must outlive it.
+class Write {
+ public:
+  Write(ThreadState& thread, Op& op) : thread_(thread), op_(op) {}
+
+  // Before the operator runs.
+  void add(const c10::TensorImpl& tensor) {
+    targets_.push_back({&tensor, compat::version_of(tensor)});
+    if (op_.collective) {
+      announce(tensor);
+    }
+    if (g.links.load(std::memory_order_relaxed) != 0 && !op_.metadata_only) {
+      touch_saves(targets_.back());
+    }
+  }
+  // For an argument that the operator has just saved itself, and that it fills or its backward ignores.
+  void exempt_own_save(const c10::TensorImpl& tensor);
+
+  // After it has run.
+  void finish();
+
+  // For a write that is no operator: `tensor.data = values`.
+  static void assign_data(const c10::TensorImpl& tensor, const std::function<void()>& assign,
+                          const c10::TensorImpl& values);
+
+ private:
+  struct Target {
+    const c10::TensorImpl* tensor;
+    uint32_t version;
+    bool hit = false;
+  };
+  struct Hit {
+    std::shared_ptr<Damage> damage;
+    const c10::TensorImpl* tensor;
+    uint8_t writer;
+  };
+
+  void announce(const c10::TensorImpl& tensor);
+  void touch_saves(Target& target);
+  Moment moment(const c10::TensorImpl& tensor);
+
+  ThreadState& thread_;
+  Op& op_;
+  SitePtr site_;
+  uint64_t time_ = 0;
+  c10::SmallVector<Target, 2> targets_;
+  std::vector<Hit> hits_;
+};
+
+void on_bump(const c10::TensorImpl& tensor, uint32_t version_before);
+
+// The storage is being freed or refilled on purpose, as FSDP does with parameters that backward will need.
+void on_resize(const c10::StorageImpl& storage, size_t new_bytes);
+
+}  // namespace vprof

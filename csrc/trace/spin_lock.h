@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <atomic>
+
+namespace vprof {
+
+// For sections of a few dozen nanoseconds, where a mutex would cost as much as the work.
+class SpinLock {
+ public:
+  void lock() {
+    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+      wait();
+    }
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  [[gnu::noinline]] void wait() {
+    for (int tries = 0;
+         held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire); ++tries) {
+      if (tries > 1100) {
+        usleep(50);  // a yield never runs a holder of lower priority
+      } else if (tries > 1000) {
+        sched_yield();
+      }
+    }
+  }
+
+  std::atomic<bool> held_{false};
+};
+
+}  // namespace vprof

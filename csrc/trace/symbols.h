@@ -1,0 +1,90 @@
+// The things that events and evidence refer to, and the table that gives them ids in a stream.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trace/encoding.h"
+
+namespace vprof {
+
+// A symbol's id in the trace that last asked for it.
+struct CachedId {
+  uint32_t trace = 0;
+  uint32_t id = 0;
+};
+
+// What a stack tells about an operation. recording/frames.py sets these.
+enum SiteFlag : uint8_t { kReentrantCheckpoint = 1, kGradScaler = 2 };
+
+struct Frame {
+  std::string json;
+  uint64_t key;
+  uint8_t flags;
+};
+
+struct ModuleLabel {
+  std::string name;
+  std::string type;
+};
+
+// A stack with its innermost running module. Keys hash the content, never an address.
+struct Site : c10::intrusive_ptr_target {
+  std::vector<std::shared_ptr<const Frame>> frames;
+  std::optional<ModuleLabel> module;
+  uint64_t stack_key = 0;
+  uint64_t key = 0;
+  uint8_t flags = 0;
+  CachedId cached;
+
+  Json& add_module(Json& json) const;
+};
+using SitePtr = c10::intrusive_ptr<Site>;
+
+// A parameter or buffer. The name is empty for a parameter outside any module.
+struct TensorName {
+  std::string name;
+  std::string model;
+  bool parameter = false;
+  CachedId cached;
+
+  Json& add_to(Json& json) const;
+};
+
+struct OpName {
+  std::string name;
+  CachedId cached;
+};
+
+// The records of one stream that are not yet in the file, and the ids of all.
+class RecordTable {
+ public:
+  explicit RecordTable(uint64_t quota) : quota_(quota) {}
+
+  // These return 0 where the record does not fit.
+  uint32_t add(RecordType type, std::string_view payload);
+  uint32_t intern(RecordType type, std::string_view payload);
+  uint32_t intern_stack(const Site& site);
+
+  void set_quota(uint64_t quota) { quota_ = quota; }
+  bool fits(size_t bytes) const { return size_ + bytes <= quota_; }
+  uint64_t size() const { return size_; }
+  std::string take_pending() { return std::exchange(pending_, {}); }
+
+ private:
+  uint32_t intern(RecordType type, uint64_t key, std::string_view payload);
+
+  uint64_t quota_;
+  uint64_t size_ = 0;
+  std::string pending_;
+  ska::flat_hash_map<uint64_t, uint32_t> ids_;
+  std::array<uint32_t, 16> last_id_ = {};
+};
+
+}  // namespace vprof

@@ -1,0 +1,226 @@
+#include "trace/trace.h"
+
+#include <cstdio>
+#include <cstring>
+
+namespace vprof {
+namespace {
+
+std::atomic<uint32_t> last_trace_serial{0};
+
+// Room that only a late identity may use: the rank, or the error that ended the process.
+constexpr uint64_t kIdentityReserve = 2048;
+
+}  // namespace
+
+void warn(const std::string& message) {
+  std::fprintf(stderr, "torch_vprof: %s\n", message.c_str());
+}
+
+Trace::Trace(SpinLock& lock, uint64_t max_bytes)
+    : lock_(lock),
+      quotas_(max_bytes),
+      serial_(++last_trace_serial),
+      symbols_(quotas_.symbol_bytes),
+      evidence_(quotas_.evidence_bytes) {}
+
+void Trace::guard_io(const std::function<void()>& io) {
+  try {
+    io();
+  } catch (const std::exception& error) {
+    closed_ = true;
+    file_->give_up(error.what());
+    file_.reset();
+    warn("recording stopped, because " + path_ + " cannot be written: " + error.what() +
+         ". Training goes on. Record to a file that has room and that nothing else changes.");
+  }
+}
+
+void Trace::attach(int fd, std::string path) {
+  std::lock_guard io(io_mutex_);
+  path_ = std::move(path);
+  file_ = std::make_unique<TraceFile>(fd, quotas_);
+  guard_io([&] {
+    Status status;
+    {
+      std::lock_guard guard(lock_);
+      status = status_;
+    }
+    file_->begin(unix_start_, status);
+    attached_ = true;
+    write_out();
+  });
+}
+
+void Trace::identify(int32_t rank, int32_t world_size, std::string_view json, std::string path) {
+  {
+    std::lock_guard io(io_mutex_);
+    path_ = std::move(path);
+    std::lock_guard guard(lock_);
+    status_.rank = rank;
+    status_.world_size = world_size;
+    evidence_.set_quota(quotas_.evidence_bytes);
+    evidence_.add(RecordType::Identity, json);
+  }
+  if (attached_) {
+    flush();
+  }
+}
+
+void Trace::flush() {
+  if (closed_) {
+    return;
+  }
+  std::lock_guard io(io_mutex_);
+  if (file_) {
+    guard_io([&] { write_out(); });
+    return;
+  }
+  std::lock_guard guard(lock_);
+  if (wants_flush()) {
+    status_.first_event = status_.events += events_.size();
+    events_.clear();
+  }
+}
+
+void Trace::write_out() {
+  std::string symbols, evidence;
+  std::vector<Kept> tallies;
+  Status status;
+  flushing_.clear();
+  {
+    std::lock_guard guard(lock_);
+    flushing_.swap(events_);
+    symbols = symbols_.take_pending();
+    evidence = evidence_.take_pending();
+    for (uint64_t key : std::exchange(recounted_, {})) {
+      Kept& kept = kept_.at(key);
+      kept.dirty = false;
+      tallies.push_back(kept);
+    }
+    status_.events += flushing_.size();
+    status_.symbol_bytes = symbols_.size();
+    status_.evidence_bytes = evidence_.size();
+    status = status_;
+  }
+  if (tallies.empty() && std::memcmp(&status, &flushed_, sizeof(Status)) == 0) {
+    return;
+  }
+  flushed_ = status;
+  file_->check_intact();
+  file_->write(StreamId::Evidence, status.evidence_bytes - evidence.size(), evidence);
+  for (const Kept& kept : tallies) {
+    file_->write(StreamId::Evidence, kept.offset, framed(RecordType::Tally, kept.id, bytes_of(kept.tally)));
+  }
+  file_->write(StreamId::Symbols, status.symbol_bytes - symbols.size(), symbols);
+  file_->write_events(status.events - flushing_.size(), flushing_);
+  status.time = elapsed(now_ns());
+  file_->commit(status);
+}
+
+void Trace::finish() {
+  if (closed_) {
+    return;
+  }
+  {
+    std::lock_guard guard(lock_);
+    status_.state = FileState::Complete;
+  }
+  flush();
+  std::lock_guard io(io_mutex_);
+  closed_ = true;
+  file_.reset();
+}
+
+void Trace::abandon() {
+  closed_ = true;
+  if (io_mutex_.try_lock()) {
+    file_.reset();
+    io_mutex_.unlock();
+  }
+}
+
+std::set<int> Trace::buffered_kinds() {
+  std::lock_guard guard(lock_);
+  std::set<int> kinds;
+  for (const Event& event : events_) {
+    kinds.insert(static_cast<int>(event.kind));
+  }
+  return kinds;
+}
+
+uint32_t Trace::counted(uint32_t id) {
+  status_.dropped_symbols += id == 0;
+  return id;
+}
+
+uint32_t Trace::intern(const Site& site) {
+  const uint32_t stack = symbols_.intern_stack(site);
+  Json json;
+  return stack ? symbols_.intern(RecordType::Site, site.add_module(json.number("stack", stack)).str()) : 0;
+}
+
+uint32_t Trace::intern(const TensorName& name) {
+  Json json;
+  return symbols_.intern(RecordType::Tensor, name.add_to(json).text("model", name.model).str());
+}
+
+uint32_t Trace::intern(const OpName& op) {
+  return symbols_.intern(RecordType::Op, Json().text("name", op.name).str());
+}
+
+uint16_t Trace::intern(const Place& place) {
+  const uint64_t key = mix(mix(1, std::hash<c10::Device>{}(place.device)), place.stream);
+  if (auto known = places_.find(key); known != places_.end()) {
+    return known->second;
+  }
+  if (places_.size() + 1 >= kUnknownPlace) {
+    return kUnknownPlace;
+  }
+  const auto json = Json().text("device", place.device.str()).number("stream", place.stream).str();
+  const uint32_t id = counted(symbols_.add(RecordType::Place, json));
+  return places_[key] = id ? id : kUnknownPlace;
+}
+
+// Findings that keep arising must not crowd out the error that ends the job.
+uint64_t Trace::evidence_quota(bool raised) const {
+  return raised ? quotas_.evidence_bytes - kIdentityReserve : quotas_.evidence_bytes / 4 * 3;
+}
+
+bool Trace::would_describe(uint64_t key, bool raised) const {
+  return !evidence_full_[raised] && kept_.count(key) == 0;
+}
+
+bool Trace::keep(uint64_t key, bool raised, Step step, uint64_t time, const Describe& describe) {
+  Tally tally{1, step.pass, step.marks, elapsed(time)};
+  if (auto known = kept_.find(key); known != kept_.end()) {
+    Kept& kept = known->second;
+    tally.count += kept.tally.count;
+    kept.tally = tally;
+    if (!std::exchange(kept.dirty, true)) {
+      recounted_.push_back(key);
+    }
+    return false;
+  }
+  if (!evidence_full_[raised]) {
+    evidence_.set_quota(evidence_quota(raised));
+    bool whole = true;
+    const std::string json = describe([&](const Site& site) {
+      const uint32_t id = evidence_.intern_stack(site);
+      whole = whole && id != 0;
+      return id;
+    });
+    if (whole && json.size() <= kLongestRecord &&
+        evidence_.fits(2 * sizeof(RecordHeader) + json.size() + sizeof(Tally))) {
+      const uint32_t id = evidence_.add(RecordType::Evidence, json);
+      kept_.emplace(key, Kept{id, evidence_.size(), tally, false});
+      evidence_.add(RecordType::Tally, bytes_of(tally));
+      return true;
+    }
+    evidence_full_[raised] = true;
+  }
+  ++status_.dropped_evidence;
+  return false;
+}
+
+}  // namespace vprof
