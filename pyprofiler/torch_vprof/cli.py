@@ -3,7 +3,10 @@
 import click
 
 from torch_vprof.commands.analyze import analyze
+from torch_vprof.commands.build import build
+from torch_vprof.commands.demo import demo
 from torch_vprof.commands.history import history
+from torch_vprof.commands.run import run
 from torch_vprof.commands.stats import stats
 
 
@@ -13,6 +16,5 @@ def main() -> None:
     """Find who overwrote a tensor that PyTorch's autograd had saved."""
 
 
-main.add_command(analyze)
-main.add_command(stats)
-main.add_command(history)
+for command in (run, analyze, stats, history, build, demo):
+    main.add_command(command)

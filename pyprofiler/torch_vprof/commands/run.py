@@ -1,0 +1,119 @@
+"""`vprof run`."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from torch_vprof.recording import bootstrap
+from torch_vprof.recording.settings import RUN_VARIABLE, Settings, checked_max_bytes, checked_path, parse_size
+
+_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGQUIT)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-o",
+    "--output",
+    default="trace.bin",
+    metavar="PATH",
+    help="A .bin file or a folder.  [default: trace.bin]",
+)
+@click.option("--max-bytes", default="64M", metavar="SIZE", help="Limit for each trace.  [default: 64M]")
+@click.option("--nan", is_flag=True, help="Also find the first backward node that returns a NaN.")
+@click.option("--deep", is_flag=True, help="Fingerprint every save, to catch numpy and raw kernels.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
+def run(output: str, max_bytes: str, nan: bool, deep: bool, command: tuple[str, ...]) -> None:
+    """Record every Python process of a command, and print the findings.
+
+    COMMAND is train.py, python ..., torchrun ..., accelerate launch ... or any other. Exits as it did.
+    """
+    try:
+        settings = Settings(
+            checked_path(output), checked_max_bytes(parse_size(max_bytes)), nan, deep, uuid.uuid4().hex
+        )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    status = _wait_for(_resolved(list(command)), recording_environment(settings))
+    with suppress(OSError):  # a closed pipe must not alter the exit status
+        _print_findings(settings, output)
+    _exit_as(status)
+
+
+def recording_environment(settings: Settings) -> dict[str, str]:
+    search = [str(Path(bootstrap.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, RUN_VARIABLE: settings.encode(), "PYTHONPATH": os.pathsep.join(search)}
+
+
+def _resolved(command: list[str]) -> list[str]:
+    program = command[0]
+    if program.endswith(".py") and (os.path.exists(program) or not shutil.which(program)):
+        return [sys.executable, *command]
+    # Our environment may not be on PATH.
+    beside_us = shutil.which(program, path=os.path.dirname(sys.executable))
+    return command if shutil.which(program) or not beside_us else [beside_us, *command[1:]]
+
+
+def _owns_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    try:
+        process = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        click.echo(f"vprof: cannot run {command[0]!r}: {error.strerror}. Check the name and PATH.", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+    def forward(number: int, _: FrameType | None) -> None:
+        # The terminal has sent these to the command too.
+        if number not in _FROM_KEYBOARD or not _owns_terminal():
+            process.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    status = process.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return status
+
+
+def _print_findings(settings: Settings, shown_path: str) -> None:
+    from torch_vprof.analysis.load import load_job
+    from torch_vprof.reports import text
+    from torch_vprof.reports.safe import terminal_text
+    from torch_vprof.trace.locate import find_traces
+    from torch_vprof.trace.model import TraceError
+
+    try:
+        job = load_job(find_traces([settings.path]), run_id=settings.run_id)
+    except TraceError:
+        click.echo(
+            f"vprof: nothing was recorded to {terminal_text(shown_path)}. A process is recorded once it saves "
+            "a tensor for backward, unless Python runs with -I, -E or -S.",
+            err=True,
+        )
+        return
+    color = text.wants_color(sys.stderr)
+    click.echo(f"\n{text.render(job, color=color).rstrip()}", err=True, color=color)
+
+
+def _exit_as(status: int) -> NoReturn:
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's core is the one to keep
+        with suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(128 - status if status < 0 else status)

@@ -1,0 +1,109 @@
+"""`record()` and the `Recording` that it returns."""
+
+import atexit
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import TracebackType
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+# First, so that under `vprof run` the recorder does not start in the middle of its own import.
+import torch  # noqa: F401
+
+from torch_vprof.recording.explain import explain
+from torch_vprof.recording.recorder import RECORDER
+from torch_vprof.recording.settings import DEFAULT_MAX_BYTES, Settings, checked_max_bytes, checked_path
+from torch_vprof.trace.model import TraceError
+
+if TYPE_CHECKING:
+    from torch_vprof.report import Report
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def record(
+    path: str | os.PathLike[str] = "trace.bin",
+    *,
+    max_bytes: int = DEFAULT_MAX_BYTES,
+    nan: bool = False,
+    deep: bool = False,
+) -> "Recording":
+    """Record all threads of this process, as a context manager, a decorator or with `start()` and `stop()`.
+
+    A `path` that ends in .bin is a file, with the rank added in a job; any other is a folder. Recording to the
+    same path again continues its trace, which never grows past `max_bytes`. `nan` also finds the first backward
+    node to return a NaN. `deep` fingerprints every save, to catch writers that bypass PyTorch.
+    """
+    return Recording(Settings(checked_path(path), checked_max_bytes(max_bytes), bool(nan), bool(deep)))
+
+
+class Recording:
+    """Get one from `record()`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._entered: list[int] = []  # the trace's clock at each entry that has not ended
+
+    def start(self) -> "Recording":
+        """Start recording, unless this object is recording already."""
+        if not self._entered:
+            self._enter()
+            atexit.register(self._explain_last_error)
+        return self
+
+    def stop(self) -> None:
+        """Stop recording, and write out all that was recorded."""
+        atexit.unregister(self._explain_last_error)
+        while self._entered:
+            self._leave()
+
+    def step(self) -> None:
+        """End a step. A program that calls this has its steps counted so, not by backward passes."""
+        RECORDER.mark_step(self._settings)
+
+    def report(self) -> "Report":
+        """Analyse what has been recorded so far; in a job, with the other ranks' traces at the same path."""
+        from torch_vprof.report import analyze
+
+        RECORDER.flush(self._settings, wait=True)
+        output = RECORDER.output(self._settings)
+        if failure := (output.failure if output else RECORDER.failure):
+            raise TraceError(f"{self._settings.path}: nothing was recorded, because {failure}")
+        alone = output is not None and output.identity is not None and output.identity.world_size == 1
+        return analyze((output.file if output and alone else None) or self._settings.path)
+
+    def __enter__(self) -> "Recording":
+        self._enter()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        since = self._leave() if self._entered else 0
+        if error is not None:
+            explain(error, RECORDER.output(self._settings), since)
+
+    def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(function)
+        def recorded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            with Recording(replace(self._settings)):
+                return function(*args, **kwargs)
+
+        return recorded
+
+    def _enter(self) -> None:
+        output = RECORDER.start(self._settings)
+        self._entered.append(output.trace.now() if output else 0)
+
+    def _leave(self) -> int:
+        since = self._entered.pop()
+        RECORDER.stop(self._settings)
+        return since
+
+    def _explain_last_error(self) -> None:
+        # With start() there is no block for the error to leave, and its traceback has been printed.
+        if error := getattr(sys, "last_value", None):
+            explain(error, RECORDER.output(self._settings), 0, printed=True)

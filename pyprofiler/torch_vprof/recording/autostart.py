@@ -1,0 +1,59 @@
+"""Start recording as soon as a process of `vprof run` has imported torch. Others pay for nothing."""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def arm() -> None:
+    if "torch" in sys.modules:
+        _start()
+    else:
+        sys.meta_path.insert(0, _TorchFinder())
+
+
+def _start() -> None:
+    try:
+        from torch_vprof.recording.recorder import RECORDER
+        from torch_vprof.recording.settings import Settings
+
+        if settings := Settings.of_this_run():
+            RECORDER.start(settings)
+    except Exception as error:
+        print(f"torch_vprof: training goes on unrecorded: {error!r}", file=sys.stderr)
+
+
+class _TorchFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
+                # Libraries look for torch without importing it, so this finder stays until it has run.
+                loader: Any = _Loader(spec, self) if spec.loader else None
+                spec.loader = loader
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, finder: _TorchFinder) -> None:
+        self._spec = spec
+        self._real: Any = spec.loader
+        self._finder = finder
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._real
+        self._real.exec_module(module)
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)
+            # The recorder waits for threads of its own, which must not wait for this import.
+            setattr(self._spec, "_initializing", False)  # noqa: B010
+            _start()

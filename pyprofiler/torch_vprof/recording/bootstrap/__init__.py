@@ -1,0 +1,1 @@
+"""On PYTHONPATH under `vprof run`."""

@@ -1,0 +1,182 @@
+"""Compile the recorder against the user's own torch, once for each torch and Python."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import filelock
+import torch
+
+from torch_vprof.recording import toolchain
+from torch_vprof.recording.settings import RUN_VARIABLE
+from torch_vprof.recording.toolchain import BuildError
+
+_PACKAGE = Path(__file__).parent.parent
+_LIBRARY = "_vprof.so"
+_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"]
+# Torch's headers take most of the time, so the sources are compiled as two units. That also lets the hot path
+# inline across files.
+_UNITS = {
+    "recorder": ["trace/*.cpp", "recorder/*.cpp", "hooks/*.cpp"],
+    "bindings": ["compat/*.cpp", "module.cpp"],
+}
+_LOG_LINES = 25
+
+
+def library() -> Path:
+    """Return the compiled recorder, building it first if need be."""
+    toolchain.check_supported()
+    key = _cache_key()
+    caches = _caches()
+    for cache in caches:
+        if _is_built(cache, key):
+            return cache / key / _LIBRARY
+    try:
+        cache = _first_writable(caches)
+        # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
+        with filelock.FileLock(cache / f"{key}.lock"):
+            if not _is_built(cache, key):
+                _build(cache, key)
+    except OSError as error:
+        raise BuildError(
+            f"the recorder cannot be built: {error}. Set VPROF_CACHE_DIR to a folder that can be written."
+        ) from error
+    return cache / key / _LIBRARY
+
+
+def _sources() -> Path:
+    installed = _PACKAGE / "csrc"
+    return installed if installed.is_dir() else _PACKAGE.parent.parent / "csrc"
+
+
+def _flags() -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return [*_FLAGS, abi, *shlex.split(os.environ.get("VPROF_CXXFLAGS", ""))]
+
+
+def _cache_key() -> str:
+    # Builds of one version differ between distributors, and the size of the library tells them apart.
+    size = (toolchain.torch_libraries() / "libtorch_cpu.so").stat().st_size
+    facts = [torch.version.git_version, size, sys.version, platform.machine(), platform.libc_ver(), _flags()]
+    digest = hashlib.sha256(repr(facts).encode())
+    for source in sorted([*_sources().rglob("*.cpp"), *_sources().rglob("*.h")]):
+        digest.update(source.name.encode() + source.read_bytes())
+    return f"torch{torch.__version__}-py{sysconfig.get_python_version()}-{digest.hexdigest()[:16]}"
+
+
+def _caches() -> list[Path]:
+    if chosen := os.environ.get("VPROF_CACHE_DIR"):
+        return [Path(chosen).absolute()]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(home, "torch_vprof").absolute(), _shared_temporary_cache()]
+
+
+def _shared_temporary_cache() -> Path:
+    return Path(tempfile.gettempdir(), f"torch_vprof-{os.getuid()}")
+
+
+def _is_trusted(cache: Path) -> bool:
+    # Anyone can make a folder of this name, and what it holds would be loaded as code.
+    return cache != _shared_temporary_cache() or cache.lstat().st_uid == os.getuid()
+
+
+def _is_built(cache: Path, key: str) -> bool:
+    return os.path.isfile(cache / key / _LIBRARY) and _is_trusted(cache)
+
+
+def _first_writable(caches: list[Path]) -> Path:
+    for cache in caches:
+        try:
+            cache.mkdir(parents=True, exist_ok=True, mode=0o755)
+        except OSError:
+            continue
+        if os.access(cache, os.W_OK) and _is_trusted(cache):
+            return cache
+    raise PermissionError(f"{caches[0]} cannot be written")
+
+
+def _build(cache: Path, key: str) -> None:
+    rules = _ninja_rules()
+    ninja = toolchain.find_ninja()
+    print(
+        f"torch_vprof: compiling the recorder for torch {torch.__version__}. This happens once and takes "
+        "about a minute.",
+        file=sys.stderr,
+        flush=True,
+    )
+    for leftover in cache.glob(f"{key}.building-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{key}.building-", dir=cache) as name:
+        folder = Path(name)
+        for unit, patterns in _UNITS.items():
+            files = [
+                file.relative_to(_sources()) for part in patterns for file in sorted(_sources().glob(part))
+            ]
+            (folder / f"{unit}.cpp").write_text("".join(f'#include "{file}"\n' for file in files))
+        (folder / "build.ninja").write_bytes(os.fsencode(rules))
+        _run(
+            [ninja],
+            folder,
+            f"the recorder does not compile against torch {torch.__version__}. It needs g++ 11 or later "
+            "(choose one with CXX) and torch 2.10 to 2.16",
+        )
+        # In a process of its own, where a crash stops nothing and a backward pass has no side effect.
+        _run(
+            [sys.executable, "-m", "torch_vprof.recording.self_test", str(folder / _LIBRARY)],
+            folder,
+            f"the recorder fails its self-test with this build of torch {torch.__version__}. Use a build "
+            "of torch 2.10 to 2.16 from PyPI or conda-forge",
+        )
+        (cache / key).mkdir(exist_ok=True)
+        os.replace(folder / _LIBRARY, cache / key / _LIBRARY)
+
+
+def _ninja_rules() -> str:
+    def words(*parts: object) -> str:
+        return shlex.join(map(str, parts)).replace("$", "$$")
+
+    compiler = [*toolchain.find_compiler(), *_flags()]
+    includes = [part for folder in toolchain.include_folders() for part in ("-isystem", folder)]
+    # No run path: torch has loaded these before us, wherever it is installed by then.
+    libraries = [
+        "-L",
+        toolchain.torch_libraries(),
+        "-lc10",
+        "-ltorch_cpu",
+        "-ltorch_python",
+        "-ldl",
+        "-pthread",
+    ]
+    return (
+        f"rule compile\n  command = {words(*compiler, '-I', _sources(), *includes)} -c $in -o $out\n"
+        f"rule link\n  command = {words(*compiler, '-shared')} $in {words(*libraries)} -o $out\n"
+        + "".join(f"build {unit}.o: compile {unit}.cpp\n" for unit in _UNITS)
+        + f"build {_LIBRARY}: link {' '.join(f'{unit}.o' for unit in _UNITS)}\n"
+    )
+
+
+def _run(command: list[str], folder: Path, failure: str) -> None:
+    environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
+    # The self-test must find the very torch that this process found.
+    environment["PYTHONPATH"] = os.pathsep.join([*map(os.path.abspath, sys.path), str(_PACKAGE.parent)])
+    result = subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode != 0:
+        lines = [line[:300] for line in result.stdout.splitlines()]
+        telling = [line for line in lines if "error:" in line][:_LOG_LINES] or lines[-_LOG_LINES:]
+        raise BuildError("\n  ".join([f"{failure}:", *telling]))

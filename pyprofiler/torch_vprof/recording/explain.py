@@ -1,0 +1,44 @@
+"""Attach the diagnosis to PyTorch's own exception."""
+
+import sys
+from dataclasses import replace
+
+from torch_vprof.recording.output import Output, warn
+from torch_vprof.trace.reader import read_trace
+
+_HEADING = "torch_vprof found the cause:"
+_MESSAGES = {
+    "conflict": ("modified by an inplace operation",),
+    "freed_graph": ("backward through the graph a second time",),
+    "reentrant_checkpoint": ("compatible with .grad()",),
+}
+
+
+def explain(error: BaseException, output: Output | None, since: int, printed: bool = False) -> None:
+    """Add a note on the last backward pass that failed after `since`, if this is its error."""
+    try:
+        notes = list(getattr(error, "__notes__", ()))
+        if output is None or any(_HEADING in note for note in notes):
+            return
+        kinds = {kind for kind, phrases in _MESSAGES.items() if any(map(str(error).__contains__, phrases))}
+        if kinds and (file := output.file) and (diagnosis := _diagnosis(file, kinds, since)):
+            note = f"\n{_HEADING}\n\n{diagnosis.rstrip()}"
+            setattr(error, "__notes__", [*notes, note])  # noqa: B010
+            if printed or sys.version_info < (3, 11):
+                print(note, file=sys.stderr)
+    except Exception as failure:
+        warn(f"the error could not be explained here ({failure!r}); try `vprof analyze`")
+
+
+def _diagnosis(file: str, kinds: set[str], since: int) -> str | None:
+    from torch_vprof.analysis.diagnose import diagnose
+    from torch_vprof.analysis.merge import merge
+    from torch_vprof.reports.text import render_findings
+
+    trace = read_trace(file)
+    raised = [item.last_time for item in trace.evidence if item.raised and item.kind in kinds]
+    if not raised or max(raised) < since:
+        return None
+    # The conflicts that the pass had not reached are found just after the one that it raised at.
+    evidence = tuple(item for item in trace.evidence if item.kind in kinds and item.last_time >= max(raised))
+    return render_findings(merge(diagnose(replace(trace, evidence=evidence))))

@@ -1,0 +1,109 @@
+"""Describe one running instruction as a frame record of docs/format.md."""
+
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from opcode import opname
+from types import CodeType
+
+import torch
+
+from torch_vprof.recording.source import source_lines
+
+# csrc/trace/symbols.h's SiteFlag, for the functions whose saves the recorder treats specially.
+_REENTRANT_CHECKPOINT = 1
+_GRAD_SCALER = 2
+
+_MOST_LINES = 12
+_LONGEST_LINE = 400
+_LONGEST_NAME = 4096
+_SUBSCRIPT_STORES = ("STORE_SUBSCR", "STORE_SLICE")
+
+
+def _folder(path: str) -> str:
+    return os.path.join(os.path.realpath(path), "")
+
+
+_OURS = _folder(os.path.dirname(os.path.dirname(__file__)))
+_TORCH = _folder(os.path.dirname(torch.__file__))
+_STDLIB = _folder(sysconfig.get_path("stdlib"))
+
+
+def describe(code: CodeType, offset: int) -> tuple[str, int]:
+    """Return the frame's JSON, which is empty for a frame of our own, and its flags."""
+    origin = _origin(code.co_filename)
+    if origin is None:
+        return "", 0
+    line, end_line, column, end_column = _position(code, offset)
+    lines = source_lines(code) if origin in ("user", "library") and line > 0 else ()
+    frame = {
+        "file": code.co_filename[:_LONGEST_NAME],
+        "line": line,
+        "function": code.co_name[:_LONGEST_NAME],
+        "qualname": getattr(code, "co_qualname", code.co_name)[:_LONGEST_NAME],
+        "end_line": end_line,
+        "column": column,
+        "end_column": end_column,
+        "source": [_shortened(text) for text in lines[line - 1 : end_line or line][:_MOST_LINES]],
+        "origin": origin,
+        "subscript": _assigns_to_subscript(code, offset),
+        "takes_inplace": "inplace" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+    }
+    return json.dumps(frame, separators=(",", ":")), _flags(code) if origin == "torch" else 0
+
+
+def _shortened(text: str) -> str:
+    return text.rstrip("\r\n")[:_LONGEST_LINE]
+
+
+@lru_cache(maxsize=4096)
+def _origin(file: str) -> str | None:
+    if file.startswith("<"):
+        return "stdlib" if file.startswith("<frozen ") else "user"
+    try:
+        path = os.path.realpath(file)
+    except (OSError, ValueError):
+        return "user"
+    if path.startswith(_OURS):
+        return None
+    if path.startswith(_TORCH) or file.startswith(os.path.dirname(torch.__file__) + os.sep):
+        return "torch"
+    if {"site-packages", "dist-packages"} & {*path.split(os.sep), *file.split(os.sep)}:
+        return "library"
+    return "stdlib" if path.startswith(_STDLIB) else "user"
+
+
+def _flags(code: CodeType) -> int:
+    if code.co_filename.endswith("/utils/checkpoint.py") and code.co_name == "checkpoint":
+        return _REENTRANT_CHECKPOINT
+    return _GRAD_SCALER if code.co_filename.endswith("grad_scaler.py") else 0
+
+
+def _position(code: CodeType, offset: int) -> tuple[int, int | None, int | None, int | None]:
+    if sys.version_info >= (3, 11):
+        position = next(islice(code.co_positions(), offset // 2, None), None)
+        if position is not None and position[0] is not None:
+            return position[0], position[1], position[2], position[3]
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return next(lines, code.co_firstlineno), None, None, None
+
+
+def _instructions_from(code: CodeType, offset: int) -> Iterator[str]:
+    bytecode = code.co_code
+    # While a Python function is being called, the offset may point into the call's inline cache.
+    while 0 < offset < len(bytecode) and opname[bytecode[offset]] == "CACHE":
+        offset -= 2
+    return (name for name in (opname[byte] for byte in bytecode[offset::2]) if name != "CACHE")
+
+
+def _assigns_to_subscript(code: CodeType, offset: int) -> bool:
+    running, *following = [*islice(_instructions_from(code, offset), 5), ""]
+    if running == "BINARY_OP" or running.startswith("INPLACE_"):
+        # In `x[i] += y` the result is moved under x and i, and then stored.
+        moves = [name.startswith(("SWAP", "ROT_")) for name in following].index(False)
+        return moves > 0 and following[moves] in _SUBSCRIPT_STORES
+    return running in _SUBSCRIPT_STORES

@@ -1,0 +1,84 @@
+"""Who this process is in its job. The recorder only looks: it never calls a collective."""
+
+import os
+import platform
+import socket
+import sys
+from typing import NamedTuple
+
+import torch
+
+from torch_vprof.recording.settings import Settings
+from torch_vprof.trace.model import Identity
+from torch_vprof.trace.process import process_token
+
+_DISTRIBUTED = "torch.distributed"
+_RANK_VARIABLES = {
+    "RANK": ("WORLD_SIZE",),
+    "SLURM_PROCID": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"),
+    "OMPI_COMM_WORLD_RANK": ("OMPI_COMM_WORLD_SIZE",),
+    "PMI_RANK": ("PMI_SIZE",),
+}
+_LONGEST_ID = 200
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
+    source: str | None
+
+
+def distributed_rank() -> Rank | None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    try:
+        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size(), _DISTRIBUTED)
+    except (ValueError, RuntimeError):
+        return None  # another thread is destroying the group
+
+
+def _environment_rank() -> Rank:
+    for variable, size_variables in _RANK_VARIABLES.items():
+        if (rank := _number(variable)) is not None:
+            size = next(filter(None, map(_number, size_variables)), 1)
+            return Rank(rank, max(size, rank + 1), variable)
+    return Rank(0, 1, None)
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def _launcher_id() -> str | None:
+    if (elastic := os.environ.get("TORCHELASTIC_RUN_ID", "none")) not in ("none", ""):
+        return elastic[:_LONGEST_ID]
+    if job := os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
+        return f"slurm-{job}.{os.environ.get('SLURM_STEP_ID', 'batch')}"[:_LONGEST_ID]
+    return None
+
+
+def current_identity() -> Identity:
+    rank = distributed_rank() or _environment_rank()
+    address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    run = Settings.of_this_run()
+    return Identity(
+        rank=rank.rank,
+        world_size=rank.world_size,
+        rank_source=rank.source,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        process=process_token(os.getpid()),
+        launcher_id=_launcher_id(),
+        run_id=run.run_id if run else None,
+        rendezvous=f"{address}:{port}"[:_LONGEST_ID] if address and port else None,
+        attempt=_number("TORCHELASTIC_RESTART_COUNT") or 0,
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+    )
+
+
+def is_data_loader_worker() -> bool:
+    """These inherit their parent's rank, and are never recorded."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and hasattr(data, "get_worker_info") and data.get_worker_info() is not None

@@ -1,0 +1,103 @@
+"""One trace of this process: its file, and what the file says about the process."""
+
+import json
+import os
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch_vprof.recording import files
+from torch_vprof.recording.identity import current_identity, distributed_rank
+from torch_vprof.recording.native import NativeTrace
+from torch_vprof.recording.settings import Settings
+from torch_vprof.trace.model import Identity
+
+
+def warn(message: str) -> None:
+    """Write to standard error. Python's warnings could be filtered into errors, and stop training."""
+    with suppress(OSError):
+        os.write(2, f"torch_vprof: {message}\n".encode(errors="backslashreplace"))
+
+
+class Output:
+    def __init__(self, trace: NativeTrace, settings: Settings) -> None:
+        self.trace = trace
+        self.settings = settings
+        self.failure: str | None = None
+        self.identity: Identity | None = None
+        self._checks = {"nan": settings.nan, "deep": settings.deep}
+        self._file: tuple[str, os.stat_result] | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def file(self) -> str | None:
+        return files.current_name(*self._file) if self._file else None
+
+    def open(self) -> None:
+        """Make the file, as late as possible: the rank may not be known before."""
+        with self._lock:
+            if self._file is not None or self.trace.closed():
+                return
+            identity = replace(current_identity(), nan=self._checks["nan"], deep=self._checks["deep"])
+            try:
+                with files.vacated(files.wanted_name(self.settings.path, identity)) as name:
+                    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                    self._file = name, os.fstat(fd)
+                    self._identify(identity)
+                    self.trace.attach(fd, os.fsencode(name))
+            except OSError as error:
+                self.trace.abandon()
+                self.failure = f"{self.settings.path} cannot be written: {error.strerror or error}"
+                warn(f"recording stopped, because {self.failure}. Training goes on. Choose another path.")
+
+    def note_checks(self, nan: bool, deep: bool) -> None:
+        checks = {"nan": self._checks["nan"] or nan, "deep": self._checks["deep"] or deep}
+        if checks != self._checks:
+            self._checks = checks
+            self._update(**checks)
+
+    def check_rank(self) -> None:
+        known = self.identity
+        rank = distributed_rank() if known else None
+        if known is None or rank is None or rank == (known.rank, known.world_size, known.rank_source):
+            return
+        with self._lock:
+            moved = replace(known, rank=rank.rank, world_size=rank.world_size)
+            wanted = files.wanted_name(self.settings.path, moved)
+            if wanted != files.wanted_name(self.settings.path, self.identity or known):
+                self._rename(wanted)
+            self._update(
+                rank=rank.rank,
+                world_size=rank.world_size,
+                rank_source=rank.source,
+                rendezvous=current_identity().rendezvous,
+            )
+
+    def finish(self, at_exit: bool) -> None:
+        self.check_rank()
+        # An interactive session keeps its last error too, without having ended by it.
+        error = getattr(sys, "last_type", None) if at_exit and not hasattr(sys, "ps1") else None
+        if error is not None:
+            self._update(error=error.__name__[:100])
+        self.trace.finish()
+
+    def _rename(self, wanted: str) -> None:
+        # The rank inside the file is what counts, so a name that cannot be changed does no harm.
+        with suppress(OSError):
+            if self._file is not None and (old := self.file):
+                with files.vacated(wanted) as name:
+                    os.rename(old, name)
+                    self._file = name, self._file[1]
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            if self.identity is not None:
+                self._identify(replace(self.identity, **changes))
+
+    def _identify(self, identity: Identity) -> None:
+        assert self._file is not None
+        self.identity = identity
+        encoded = json.dumps(asdict(identity), separators=(",", ":"))
+        self.trace.identify(identity.rank, identity.world_size, encoded, os.fsencode(self._file[0]))

@@ -1,0 +1,160 @@
+"""The one recorder of a process: which recordings are on, through forks and until exit."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import threading
+
+from torch_vprof.recording import build, native, self_test
+from torch_vprof.recording.host import Host
+from torch_vprof.recording.identity import distributed_rank, is_data_loader_worker
+from torch_vprof.recording.output import Output, warn
+from torch_vprof.recording.settings import Settings, parse_size
+
+# Each holds a descriptor. A program that records to ever new paths has its oldest finished.
+_MOST_OUTPUTS = 32
+
+
+class Recorder(Host):
+    """The methods of `Host` must not take `_lock`: the thread that waits for them may hold it."""
+
+    def __init__(self) -> None:
+        self.failure: str | None = None  # why nothing can be recorded
+        self._native: native.Native | None = None
+        self._lock = threading.RLock()
+        self._started: list[Settings] = []
+        self._inherited: list[Settings] = []  # started by the parent of a forked child
+        self._outputs: dict[str, Output] = {}
+        self._active: list[Output] = []
+        self._finalizer: object = None
+        self._in_job_at_fork = False
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+
+    def start(self, settings: Settings) -> Output | None:
+        with self._lock:
+            if is_data_loader_worker() or not self._load():
+                return None
+            self._started.append(settings)
+            self._apply()
+            output = self._outputs[settings.path]
+            output.note_checks(settings.nan, settings.deep)
+            return output
+
+    def stop(self, settings: Settings) -> None:
+        with self._lock:
+            if settings in self._inherited:
+                self._inherited.remove(settings)
+            if settings in self._started:
+                self._started.remove(settings)
+                self._apply()
+                self.flush(settings, wait=False)
+
+    def output(self, settings: Settings) -> Output | None:
+        return self._outputs.get(settings.path)
+
+    def flush(self, settings: Settings, wait: bool) -> None:
+        """With `wait`, also wait for the comparisons that a device is still making."""
+        if self._native is not None and (output := self.output(settings)):
+            self._open(output)
+            output.check_rank()
+            self._native.settle(wait)
+            output.trace.flush()
+
+    def mark_step(self, settings: Settings) -> None:
+        # What `vprof run` or an outer block records counts its steps as the program does.
+        for output in {self.output(settings), *self._active}:
+            if output is not None:
+                output.trace.mark_step()
+
+    def check_rank(self) -> None:
+        for output in self._active:
+            output.check_rank()
+
+    def open_files(self, has_saved: bool) -> None:
+        for output in self._active:
+            if is_data_loader_worker():
+                output.trace.abandon()
+            # Under `vprof run`, launchers and helpers use torch too. They save nothing and leave no file.
+            elif has_saved or output.settings.run_id is None:
+                self._open(output)
+
+    def resume_in_rank(self) -> None:
+        self._started[:0], self._inherited = self._inherited, []
+        self._apply()
+
+    def _load(self) -> bool:
+        if self._native is None and self.failure is None:
+            try:
+                loaded = native.install(build.library(), self)
+                atexit.register(self._exit)
+                self_test.check_hooks(loaded)
+                if budget := os.environ.get("VPROF_COPY_BUDGET"):
+                    _set_copy_budget(loaded, budget)
+                self._native = loaded
+            except Exception as error:
+                self.failure = str(error)
+                warn(f"training goes on unrecorded: {error}")
+        return self.failure is None
+
+    def _apply(self) -> None:
+        assert self._native is not None
+        paths = {settings.path: settings for settings in reversed(self._started)}
+        active = []
+        for path, settings in reversed(paths.items()):
+            output = self._outputs.pop(path, None) or Output(self._native.Trace(settings.max_bytes), settings)
+            self._outputs[path] = output
+            active.append(output)
+        self._active = active
+        while len(self._outputs) > max(_MOST_OUTPUTS, len(active)):
+            self._outputs.pop(next(iter(self._outputs))).finish(at_exit=False)
+        nan = any(settings.nan for settings in self._started)
+        deep = any(settings.deep for settings in self._started)
+        self._native.record_to([output.trace for output in active], nan, deep)
+
+    def _open(self, output: Output) -> None:
+        output.open()
+        if self._finalizer is None and multiprocessing.parent_process() is not None:
+            # A forked worker leaves through os._exit, which runs these and no atexit.
+            self._finalizer = multiprocessing.util.Finalize(None, self._finish_outputs, exitpriority=0)
+
+    def _finish_outputs(self) -> None:
+        if self._native is None:
+            return
+        with self._lock:
+            for settings in self._started:
+                if settings.run_id is None:
+                    self.flush(settings, wait=False)
+            self._started.clear()
+            self._apply()
+            # After a failure a device may hang in a collective, so nothing waits for it then.
+            self._native.settle(distributed_rank() is None)
+            for output in self._outputs.values():
+                output.finish(at_exit=True)
+
+    def _exit(self) -> None:
+        self._finish_outputs()
+        if self._native is not None:
+            self._native.disconnect()
+        self.failure = self.failure or "the process is exiting"
+
+    def _before_fork(self) -> None:
+        self._in_job_at_fork = bool(self._started) and distributed_rank() is not None
+
+    def _after_fork(self) -> None:
+        # The C++ side has dropped the files already.
+        self._lock = threading.RLock()
+        self._inherited = [] if self._in_job_at_fork else [*self._inherited, *self._started]
+        self._started, self._outputs, self._active, self._finalizer = [], {}, [], None
+        if self._native is not None:
+            self._native.set_dormant(bool(self._inherited))
+
+
+def _set_copy_budget(loaded: native.Native, text: str) -> None:
+    try:
+        loaded.set_copy_budget(min(parse_size(text), 1 << 62))
+    except ValueError as error:
+        warn(f"VPROF_COPY_BUDGET is ignored: {error}")
+
+
+RECORDER = Recorder()

@@ -1,0 +1,85 @@
+"""Find what compiling the recorder needs, and say how to get what is missing."""
+
+import os
+import platform
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+OLDEST_TORCH = (2, 10)
+NEWEST_PYTHON = (3, 14)
+
+
+class BuildError(Exception):
+    """The recorder cannot be built or loaded here. The message gives the cause and the remedy."""
+
+
+def check_supported() -> None:
+    python = platform.python_version()
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise BuildError(
+            f"recording needs Linux on x86-64 or AArch64, and this is {sys.platform} on "
+            f"{platform.machine()}. Record there; traces can be analysed anywhere."
+        )
+    if (
+        sys.implementation.name != "cpython"
+        or sys.version_info[:2] > NEWEST_PYTHON
+        or sysconfig.get_config_var("Py_GIL_DISABLED")
+    ):
+        raise BuildError(
+            f"this Python ({sys.implementation.name} {python}) is not supported. Use CPython 3.10 to 3.14, "
+            "not its free-threaded build."
+        )
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
+        raise BuildError(f"torch {torch.__version__} is not supported. Install torch 2.10 or later.")
+
+
+def find_compiler() -> list[str]:
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if shutil.which(chosen[0]) is None:
+            raise BuildError(
+                f"the C++ compiler that CXX names, {chosen[0]}, was not found. Point CXX at g++ 11 or "
+                "later, or unset it."
+            )
+        return chosen
+    for name in ("c++", "g++", "clang++"):
+        if found := shutil.which(name):
+            return [found]
+    raise BuildError(
+        "no C++ compiler was found. Install g++ 11 or later (`apt install g++`, `dnf install gcc-c++` or "
+        "`conda install cxx-compiler`), or name one in CXX."
+    )
+
+
+def find_ninja() -> str:
+    # The environment may not be on PATH.
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
+    if found := shutil.which("ninja", path=os.pathsep.join(folders)):
+        return found
+    try:
+        import ninja
+    except ImportError:
+        raise BuildError("ninja was not found. Install it with `pip install ninja`.") from None
+    return os.path.join(ninja.BIN_DIR, "ninja")
+
+
+def include_folders() -> list[str]:
+    from torch.utils.cpp_extension import include_paths
+
+    python = sysconfig.get_path("include")
+    if not Path(python, "Python.h").is_file():
+        version = sysconfig.get_python_version()
+        raise BuildError(
+            f"Python's headers are missing: there is no Python.h in {python}. Install them "
+            f"(`apt install python{version}-dev` or `dnf install python{version}-devel`)."
+        )
+    # Naming the compiler's own folder would break its #include_next.
+    return [folder for folder in (*include_paths(), python) if folder != "/usr/include"]
+
+
+def torch_libraries() -> Path:
+    return Path(torch.__file__).parent / "lib"
