@@ -83,8 +83,8 @@ def _history(part: Part, name_file: bool) -> list[str]:
             str(entry.step),
             entry.kind,
             str(entry.version),
-            ("saved at " if entry.kind == "read" else "") + _where(entry.at),
-            entry.op or "",
+            _where(entry.at),
+            "(saved there)" if entry.kind == "read" else entry.op or "",
             *[entry.model or "-"] * several,
         ]
         for entry in part.entries
