@@ -22,25 +22,26 @@ def advise(example: Example) -> str:
     if example.cause is None:
         known = _OTHER_KINDS.get(kind)
         return known(example) if known else f"Upgrade torch-vprof: this release does not know `{kind}`."
-    parts = [_harmless(example), _BY_CAUSE[example.cause](example), *_circumstances(example)]
-    return " ".join(part for part in parts if part)
+    return " ".join([_fix(example, _BY_CAUSE[example.cause](example)), *_circumstances(example)])
 
 
-def _harmless(example: Example) -> str:
+def _fix(example: Example, usual: str) -> str:
     """A conflict that changed no saved value is about the version counter, and has a cheaper fix."""
     state = example.evidence.values.state
+    otherwise = f"Otherwise, {usual[0].lower()}{usual[1:]}"
     if state == "disjoint":
-        return (
+        cheaper = (
             "The write touched no saved element, but a tensor and its views share one version counter. "
             f"Use a `.clone()` of just the part that is read{at(example.saved)}: the copy has a counter of "
-            "its own, and the write can stay. Or else:"
+            "its own, and the write can stay."
         )
+        return cheaper if example.saved.key == example.write.key else f"{cheaper} {otherwise}"
     if state == "equal":
         return (
-            "The write left the saved values equal, but PyTorch counts writes, not changes. If it is "
-            "redundant, skip it or do it once, before the forward pass. Or else:"
+            "This time the write left the saved values equal, but PyTorch counts writes, not changes. If it "
+            f"never changes them, skip it, or do it once before the forward pass. {otherwise}"
         )
-    return ""
+    return usual
 
 
 def _ddp_buffer_broadcast(example: Example) -> str:
@@ -128,11 +129,11 @@ def _inplace_activation(example: Example) -> str:
     # The innermost module is the culprit only if no line of the program lies between it and the write.
     in_module = any(torch_file(frame).startswith("nn/modules/") for frame in example.write.callees)
     if in_module and write.module_type:
-        name = f" `{write.module}`" if write.module else ""
+        name = f" (here `{write.module}`)" if write.module else ""
         return (
-            f"Construct the `{write.module_type}`{name}, which runs{at(example.write)}, with "
-            "`inplace=False`. It then makes a new tensor and leaves the saved one as it was, at the cost of "
-            "one activation's memory."
+            f"Pass `inplace=False` where you construct the `{write.module_type}` that "
+            f"runs{at(example.write)}{name}. It then makes a new tensor and leaves the saved one as it was, "
+            "at the cost of one activation's memory."
         )
     return f"Pass `inplace=False` to the call that writes{at(example.write)}. {NEW_TENSOR}"
 
@@ -176,7 +177,7 @@ def _circumstances(example: Example) -> list[str]:
             "tensor and that code."
         )
     if evidence.recomputed:
-        notes.append("The checkpoint's recomputation repeats the write, so the copy must be made inside it.")
+        notes.append("The checkpoint's recomputation repeats the write, so the fix belongs inside it.")
     if not example.saved.stack:
         notes.append("The save was not seen: start recording before the forward pass to name its line.")
     if example.streams:

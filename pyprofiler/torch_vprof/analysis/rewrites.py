@@ -91,6 +91,6 @@ def clone_what_is_saved(write: Write, at: str) -> str:
     """For `x[i] = f(x[i])`, where one statement both saves and writes and no clone fits in between."""
     return (
         f"Clone the part of `{write.indexed}` that the right-hand side reads{at}, as in `{write.target} = "
-        f"f({write.target}.clone())`, or build the result with `torch.stack` or `torch.cat`. Backward then "
-        "reads the copy, which the assignment does not touch."
+        f"f({write.indexed}[...].clone())`, or build the result with `torch.stack` or `torch.cat`. Backward "
+        "then reads the copy, which the assignment does not touch."
     )

@@ -1,9 +1,8 @@
 """Turns a stack as the interpreter ran it into the stack that the user wrote."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import TypeVar
 
 from torch_vprof.trace.model import Frame
@@ -11,30 +10,24 @@ from torch_vprof.trace.model import Frame
 Stack = tuple[Frame, ...]
 T = TypeVar("T")
 
-_REMEMBERED_STACKS = 1 << 12
+_REMEMBERED_STACKS = 1 << 14
 _CHECKPOINT = "utils/checkpoint.py"
 _GRAPH_RUNTIMES = ("_functorch/aot_autograd.py", "_functorch/_aot_autograd/", "_inductor/")
-_FX_CODE = re.compile(r"<eval_with_key>|(.*/)?fx_generated_\w+\.py$")
-# TORCHINDUCTOR_CACHE_DIR can be any folder, but a file there is named by its hash, under two of its letters.
-_INDUCTOR_CODE = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
+_FX_CODE = ("<eval_with_key>", "fx_generated_")
 
 
 def per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
-    """Cache by the identity of the frames, which the reader shares between traces.
-
-    Hashing frames by value would cost as much as the functions that this spares.
-    """
-    known: dict[tuple[int, ...], tuple[Stack, T]] = {}
+    """Cache by identity. The reader shares equal stacks, and hashing one costs as much as reading it."""
+    known: dict[int, tuple[Stack, T]] = {}
 
     @wraps(function)
     def cached(stack: Stack) -> T:
-        key = tuple(map(id, stack))
-        entry = known.get(key)
+        entry = known.get(id(stack))
         if entry is None:
             if len(known) >= _REMEMBERED_STACKS:
                 known.clear()
-            # The entry holds the frames, so their ids cannot be reused.
-            entry = known[key] = (stack, function(stack))
+            # The entry holds the stack, so its id cannot be reused.
+            entry = known[id(stack)] = (stack, function(stack))
         return entry[1]
 
     return cached
@@ -42,16 +35,15 @@ def per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
 
 def torch_file(frame: Frame) -> str:
     """The frame's path inside the torch package, or nothing for other code."""
-    return frame.file.rpartition("torch/")[2] if frame.origin == "torch" else ""
+    return frame.file.rpartition("/torch/")[2] if frame.origin == "torch" else ""
 
 
-@lru_cache(maxsize=4096)
 def _is_generated(file: str) -> bool:
-    return bool(_FX_CODE.match(file) or _INDUCTOR_CODE.search(file))
+    return file.startswith(_FX_CODE)
 
 
 def disown_generated(stack: Stack) -> Stack:
-    """Count code that torch generated as torch's, although it lies outside site-packages."""
+    """Count code that fx generated as torch's. Inductor's lies behind a runtime, and is cut off with it."""
     return tuple(
         replace(frame, origin="torch", source=())
         if frame.origin != "torch" and _is_generated(frame.file)

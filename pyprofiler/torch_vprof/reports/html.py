@@ -54,8 +54,6 @@ def _elapsed(stage: Stage, first: Stage) -> str:
     if stage is first or stage.moment.time is None or first.moment.time is None:
         return ""
     nanoseconds = stage.moment.time - first.moment.time
-    if nanoseconds <= 0:  # the backward call began before a save or write that was made inside it
-        return ""
     for unit, size in (("s", 1e9), ("ms", 1e6)):
         if nanoseconds >= size:
             return f"+{nanoseconds / size:,.1f} {unit}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch_vprof.analysis.finding import Finding
 from torch_vprof.analysis.places import Place
 from torch_vprof.analysis.ranks import format_ranges
+from torch_vprof.analysis.stacks import recomputation, torch_file
 from torch_vprof.trace.model import Evidence, Frame, Moment
 
 _NAMES_SHOWN = 4
@@ -66,6 +67,13 @@ def fold_names(names: Iterable[str]) -> str:
     return ", ".join(folded[:_NAMES_SHOWN]) + more
 
 
+def _modules(names: tuple[str, ...]) -> str:
+    """The layers of a bare `Sequential` are called `0` and `1`, which would not read as names."""
+    if not all(name.isdigit() for name in names):
+        return fold_names(names)
+    return f"module{'' if len(names) == 1 else 's'} {fold_names(names)}"
+
+
 def location(frame: Frame) -> str:
     """`model.py:31`: relative to the working folder or to site-packages, where it lies in one."""
     file = frame.file
@@ -88,7 +96,7 @@ def headline(finding: Finding) -> str:
     subject = _subject(evidence)
     if finding.kind == "conflict":
         if evidence.values.state == "disjoint":
-            return f"a write elsewhere in its tensor moved the version of {subject} before backward read it"
+            return f"a write beside {subject} moved its version"
         if evidence.values.state == "equal":
             return f"{subject} was rewritten with equal values before backward read it"
         return f"{subject} was overwritten before backward read it"
@@ -116,7 +124,13 @@ def _subject(evidence: Evidence) -> str:
         and any(frame.function == "forward" for frame in callees)
     )
     if module and in_layer and role in ("input", "output"):
-        return f"the {role} of {module}"
+        return f"the {role} of {_modules((module,))}"
+    if (
+        any(torch_file(frame) == "utils/checkpoint.py" for frame in callees)
+        and not evidence.hooked
+        and role is None
+    ):
+        return "an input of a checkpoint"
     operator = _operator(evidence.node)
     if operator and role in _PLAIN_ROLES:
         return f"the {role} of {operator}"
@@ -139,7 +153,7 @@ def scope(finding: Finding) -> str:
         "once" if count == 1 else f"{count:,} times",
     ]
     if finding.saved_modules:
-        parts.append(f"in {fold_names(finding.saved_modules)}")
+        parts.append(f"in {_modules(finding.saved_modules)}")
     return ", ".join(parts)
 
 
@@ -167,15 +181,16 @@ def sides(finding: Finding) -> list[Side]:
             example.write,
             f"by {write.op}" if write.op else "by an unknown writer" if finding.cause == "unknown" else "",
             _version("to", write) if versions else "",
-            f"in {fold_names(finding.write_modules)}" if finding.write_modules else "",
-            "replayed in the checkpoint's recomputation" if evidence.recomputed else "",
+            f"in {_modules(finding.write_modules)}" if finding.write_modules else "",
+            "repeated when the checkpoint recomputes" if evidence.recomputed else "",
         ),
     ]
 
 
 def _side(label: str, place: Place, *details: str) -> Side:
     compiled = "inside the compiled function called here" if place.compiled else ""
-    return Side(label, place, ", ".join(detail for detail in (*details, compiled) if detail))
+    replayed = "in a checkpoint's recomputation" if recomputation(place.stack) else ""
+    return Side(label, place, ", ".join(detail for detail in (*details, compiled, replayed) if detail))
 
 
 def _version(preposition: str, moment: Moment) -> str:
