@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import harness
 import torch_vprof
 from recorded import cli, traces
 
@@ -46,10 +47,11 @@ def test_the_work_runs_on_the_workers_of_a_client(address):
     assert len(stream.data) == 2 * len(report.ranks)
 
 
-def test_a_bad_address_is_an_error():
-    result = cli("analyze", traces("shared"), "--scheduler", "nonsense://")
-    assert result.exit_code == 2
-    assert "nonsense://" in result.stderr
+def test_a_bad_address_is_one_error(tmp_path):
+    result = harness.vprof(tmp_path, "analyze", traces("shared"), "--scheduler", "no-port")
+    assert result.returncode == 2
+    (message,) = result.stderr.splitlines()
+    assert "no-port" in message
 
 
 def test_without_dask_the_error_names_the_extra(monkeypatch):

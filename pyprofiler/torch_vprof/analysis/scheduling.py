@@ -124,13 +124,19 @@ def _connect(scheduler: object, stack: ExitStack) -> Any:
     connect: Any = distributed.Client
     client: Any = scheduler
     if not isinstance(scheduler, distributed.Client):
+        # Made in two steps to have something to close: a client that failed to connect and is left to
+        # the end of the process hangs there for twice its timeout.
+        client = connect.__new__(connect)
         try:
-            client = stack.enter_context(connect(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False))
+            client.__init__(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
+            with suppress(Exception):  # it may be half made
+                client.close()
             raise ConnectionError(
                 f"cannot reach a Dask scheduler at {scheduler!r} ({error}); "
                 "give the address that `dask scheduler` prints, such as tcp://HOST:8786"
             ) from error
+        stack.callback(client.close)
     try:
         client.wait_for_workers(1, timeout=_WORKER_SECONDS)
     except OSError as error:
