@@ -30,7 +30,7 @@ class Place:
     def callees(self) -> Stack:
         """The user's own line and all that it called."""
         first = self.own or self.shown
-        start = max((index for index, frame in enumerate(self.stack) if frame is first), default=0)
+        start = next((index for index in reversed(range(len(self.stack))) if self.stack[index] is first), 0)
         return self.stack[start:]
 
 

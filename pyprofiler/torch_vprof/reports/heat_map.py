@@ -43,7 +43,10 @@ def spans(ranks: tuple[int, ...]) -> list[tuple[int, int]]:
 
 def _columns(job: Job) -> list[Column]:
     """A column for each rank of a small job, else for each set of ranks that fared alike."""
-    endings: dict[int, str] = {member.rank: member.trace.status for member in job.members}
+    endings: dict[int, str] = {
+        member.rank: "failed" if member.trace.identity.error else member.trace.status
+        for member in job.members
+    }
     if job.rank is None:
         endings.update(dict.fromkeys(job.missing_ranks, "no trace"))
     if job.first_failed_rank in endings:

@@ -25,15 +25,22 @@ def remarks(job: Job) -> list[tuple[str, str]]:
 def _endings(job: Job) -> Iterator[tuple[str, str]]:
     if job.first_failed_rank is not None and job.world_size > 1:
         yield "failed", f"rank {job.first_failed_rank} failed first"
+    by_error: dict[str, list[int]] = {}
+    for member in job.members:
+        if member.trace.identity.error:
+            by_error.setdefault(member.trace.identity.error, []).append(member.rank)
+    yield from _some(
+        "error", [f"{name_ranks(ranks)} ended with {error}" for error, ranks in by_error.items()]
+    )
     if job.outlier_ranks:
         yield "outliers", f"{name_ranks(job.outlier_ranks)}: findings differ from those of most ranks"
     if job.killed_ranks:
-        yield "killed", f"{name_ranks(job.killed_ranks)}: interrupted, with no error of their own"
+        yield "killed", f"{name_ranks(job.killed_ranks)}: ended from outside, with no error"
     ranks = {member.rank for member in job.members if member.trace.status == "interrupted"}
     if ranks := ranks - set(job.killed_ranks):
         yield (
             "interrupted",
-            f"{name_ranks(ranks)}: did not exit by themselves, or still running on another host",
+            f"{name_ranks(ranks)}: killed, or still running on another host",
         )
     if ranks := {member.rank for member in job.members if member.trace.status == "running"}:
         yield "running", f"{name_ranks(ranks)}: this is the trace so far"

@@ -238,4 +238,4 @@ def _change(evidence: Evidence) -> str:
     # Rounding must not turn a few elements into none, or most into all.
     share = f"{percent:.2g}" if percent < 1 else str(int(percent))
     text = f"{values.changed:,} of {plural(values.elements, 'element')} ({share}%)"
-    return text if values.largest is None else f"{text}, largest difference {values.largest:.3g}"
+    return text if values.largest is None else f"{text}, largest difference {values.largest:.4g}"
