@@ -1,0 +1,188 @@
+"""Time `vprof analyze` on large jobs, and the reading of a full ring. docs/cluster.md has the method.
+
+python benchmarks/analysis.py [--ranks 128 1024 10240] [--folder DIR]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+from torch_vprof.trace import layout
+from torch_vprof.trace.layout import Record, Stream
+from torch_vprof.trace.reader import read_trace
+
+LAYERS = 48
+REPEATS = 3
+# Every real rank and size fits in the room that these leave in the identity.
+TEMPLATE_ENV = {"RANK": "999998", "WORLD_SIZE": "999999", "TORCHELASTIC_RUN_ID": "benchmark"}
+
+
+def record(path):
+    """Train until the default ring has turned, then fail with one bug in every layer."""
+    import torch
+
+    import torch_vprof
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.LayerNorm(4)
+            self.linear = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            if faulty:
+                x += self.linear(self.norm(x))
+                return x
+            return x + self.linear(self.norm(x))
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), *(Block() for _ in range(LAYERS)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    faulty = False
+    with torch_vprof.record(path), contextlib.suppress(RuntimeError):
+        while True:
+            for _ in range(20):
+                optimizer.zero_grad()
+                model(torch.ones(2, 4)).square().mean().backward()
+                optimizer.step()
+            faulty = read_trace(next(Path(path).iterdir())).overwritten > 0
+
+
+class Template:
+    """A real trace, to be copied under other ranks."""
+
+    def __init__(self, path):
+        self.data = bytearray(path.read_bytes())
+        header = layout.Header._make(layout.HEADER.unpack_from(self.data))
+        self.front = layout.MAP_OFFSET + header.max_blocks
+        self.block_size = header.block_size
+        self.blocks = [
+            self.front + index * header.block_size
+            for index, stream in enumerate(self.data[layout.MAP_OFFSET : self.front])
+            if stream == Stream.EVIDENCE
+        ]
+        self.evidence = bytearray().join(self.data[at : at + self.block_size] for at in self.blocks)
+        self.identities = []
+        position = 0
+        while self.evidence.startswith(layout.RECORD_MAGIC, position):
+            _, kind, _, length, _ = layout.RECORD.unpack_from(self.evidence, position)
+            if kind == Record.IDENTITY:
+                self.identities.append((position, length))
+            position += layout.RECORD.size + length
+
+    def copy(self, path, rank, world_size, whole):
+        """Unless `whole`, the ring and its symbols are a hole in the file."""
+        for position, length in self.identities:
+            body = position + layout.RECORD.size
+            identity = {
+                **json.loads(self.evidence[body : body + length]),
+                "rank": rank,
+                "world_size": world_size,
+            }
+            payload = json.dumps(identity, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
+            self.evidence[body : body + length] = payload
+            struct.pack_into(
+                "<I", self.evidence, body - 4, zlib.crc32(self.evidence[position : body - 4] + payload)
+            )
+        for offset in layout.STATUS_OFFSETS:
+            slot = layout.Slot._make(layout.STATUS.unpack_from(self.data, offset))
+            slot = slot._replace(rank=rank, world_size=world_size)
+            slot = slot._replace(crc=zlib.crc32(layout.STATUS.pack(*slot)[:-4]))
+            layout.STATUS.pack_into(self.data, offset, *slot)
+        with open(path, "wb") as file:
+            file.write(self.data if whole else self.data[: self.front])
+            for index, at in enumerate(self.blocks):
+                file.seek(at)
+                file.write(self.evidence[index * self.block_size : (index + 1) * self.block_size])
+            file.truncate(len(self.data))
+
+    @contextlib.contextmanager
+    def job(self, parent, ranks, whole=False):
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            for rank in range(ranks):
+                self.copy(Path(folder, f"trace.rank{rank}.bin"), rank, ranks, whole)
+            yield folder
+
+
+# A child's peak memory counts its parent's at the fork, so a small process starts and times the command.
+TIMER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(status, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
+
+
+def measure(args, status, repeats=REPEATS):
+    """Describe the whole command: median seconds by the clock and of CPU, and its largest process."""
+    command = [sys.executable, "-c", TIMER, sys.executable, "-m", "torch_vprof", *map(str, args)]
+    runs = [subprocess.check_output(command, text=True).split() for _ in range(repeats)]
+    if {int(run[0]) for run in runs} != {status}:
+        sys.exit(f"vprof {args[0]} exited {runs[0][0]}")
+    wall, cpu = (statistics.median(float(run[field]) for run in runs) for field in (1, 2))
+    return f"{wall:.2f} s, {cpu:.2f} s of CPU, {max(int(run[3]) for run in runs) / 1024:.0f} MiB"
+
+
+def events_per_second(path):
+    import torch_vprof
+
+    report = torch_vprof.analyze(path)
+    rates = []
+    for _ in range(2 * REPEATS + 1):
+        start = time.perf_counter()
+        rates.append(len(report.events()) / (time.perf_counter() - start))
+    return rates[0], statistics.median(rates)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[128, 1024, 10240])
+    parser.add_argument("--folder", help="where the files go; 10,240 ranks take about 1 GB")
+    parser.add_argument("--record", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.record:
+        return record(args.record)
+
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        recorded, output = Path(folder, "recorded"), Path(folder, "report.json")
+        subprocess.run(
+            [sys.executable, __file__, "--record", recorded], env=os.environ | TEMPLATE_ENV, check=True
+        )
+        (path,) = recorded.iterdir()
+        trace, template = read_trace(path), Template(path)
+        held = trace.events - trace.overwritten
+        print(f"trace: {len(template.data) / 2**20:.1f} MiB, {held:,} events, {len(trace.evidence)} records")
+
+        for ranks in args.ranks:
+            with template.job(folder, ranks) as job:
+                command = ["analyze", job, "--format", "json", "-o", output]
+                cost = measure(command, status=1, repeats=REPEATS if ranks < 5000 else 1)
+            report = json.loads(output.read_text())
+            (finding,) = report["findings"]
+            if finding["ranks"] != list(range(ranks)) or {r["status"] for r in report["ranks"]} != {
+                "complete"
+            }:
+                sys.exit(f"the report on {ranks} ranks is wrong")
+            print(
+                f"analyze, {ranks:,} ranks: {cost}",
+                flush=True,
+            )
+
+        with template.job(folder, 16, whole=True) as job:
+            cost = measure(["stats", job, "-o", output], status=0)
+        print(f"stats, 16 ranks: {cost}")
+        first, median = events_per_second(path)
+        print(f"events(): {median / 1e6:.1f} million a second ({first / 1e6:.1f} at the first call)")
+
+
+if __name__ == "__main__":
+    main()
