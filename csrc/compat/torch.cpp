@@ -49,6 +49,8 @@ std::vector<const SavedVariable*> list_through_compiled_args(Node& node) {
 
 thread_local std::vector<const SavedVariable*>* listing = nullptr;
 
+const std::type_info& copy_slices_type = typeid(torch::autograd::CopySlices);
+
 Node& unwrapped(Node& node) {
   auto* slices = dynamic_cast<torch::autograd::CopySlices*>(&node);
   return slices && slices->fn ? *slices->fn : node;
@@ -79,6 +81,9 @@ bool reads_its_saves(Node& node) {
   }
   auto attribute = [](py::handle object, const char* name) { return py::getattr(object, name, py::none()); };
   const py::object function_class = attribute(py::type::handle_of(context), "_forward_cls");
+  if (py::hasattr(function_class, "_aot_id")) {
+    return true;  // a compiled graph, which reads them in generated code
+  }
   for (const char* method : {"backward", "vjp"}) {
     py::object function = attribute(function_class, method);
     for (int decorators = 0; !function.is_none() && decorators < 8; ++decorators) {

@@ -90,7 +90,13 @@ inline bool has_plain_sizes(const c10::TensorImpl& tensor) {
   return !(tensor.*member(SizesPolicy{}))(c10::TensorImpl::SizesStridesPolicy::CustomSizes);
 }
 
+inline bool is_differentiable_view(const c10::TensorImpl& tensor) {
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(tensor.autograd_meta());
+  return meta != nullptr && meta->is_view_;
+}
+
 // An in-place operation on a view wraps its node in CopySlices.
+extern const std::type_info& copy_slices_type;
 Node& unwrapped(Node& node);
 
 // While this is set, the unpack hook only notes which save it was asked for.

@@ -130,6 +130,9 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
       shielded([&] { on_node_error(thread, *task, error); });
       throw;
     }
+    if (&typeid(*node) == &compat::copy_slices_type && !thread.keep_graph && thread.pass) [[unlikely]] {
+      shielded([&] { note_view_write_freed(thread); });
+    }
   }
 };
 

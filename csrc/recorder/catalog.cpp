@@ -22,14 +22,15 @@ PyTypeObject* module_class = nullptr;
 PyTypeObject* parameter_class = nullptr;
 PyObject* get_objects = nullptr;
 Ration for_sites{8, 1000};
+Ration for_parameters{2, 1000};
 Ration for_findings{32, 50};
 
-void adopt_names(const py::list& modules, const py::list& parameters, bool whole_heap) {
+void adopt_names(const py::list& modules, const py::list& parameters, bool replace) {
   const py::tuple found = host::call("name_models", py::make_tuple(modules, parameters));
   for (py::handle entry : found[0]) {
     auto [module, name, type] = entry.cast<std::tuple<py::object, std::string, std::string>>();
     // Part of a model gives shorter names than the whole has already given.
-    if (const auto watched = watch(module.ptr()); whole_heap || !watched->label) {
+    if (const auto watched = watch(module.ptr()); replace || !watched->label) {
       watched->label = ModuleLabel{name, type};
     }
   }
@@ -37,7 +38,7 @@ void adopt_names(const py::list& modules, const py::list& parameters, bool whole
     auto [object, name, model, parameter] =
         entry.cast<std::tuple<py::object, std::string, std::string, bool>>();
     if (const at::Tensor* tensor = compat::tensor_of(object.ptr()); tensor && tensor->defined()) {
-      name_tensor(*tensor->unsafeGetTensorImpl(), {name, model, parameter, {}}, whole_heap);
+      name_tensor(*tensor->unsafeGetTensorImpl(), {name, model, parameter, {}}, replace);
     }
   }
   forget_dead_names();
@@ -92,7 +93,13 @@ void set_model_types(PyObject* module_type, PyObject* parameter_type) {
 }
 
 void renew_searches() {
-  for_sites.used = for_findings.used = 0;
+  for_sites.used = for_parameters.used = for_findings.used = 0;
+}
+
+void search_for_parameters() {
+  if (for_parameters.allows()) {
+    search_heap(for_parameters, {});
+  }
 }
 
 void search_for_finding() {
@@ -104,14 +111,18 @@ void search_for_finding() {
 std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running) {
   const bool is_new = std::ranges::any_of(
       running, [](PyObject* module) { return !watch(module)->label && has_state(module); });
-  if (for_sites.used == 0 || (is_new && for_sites.allows())) {
+  // An earlier search may have met this model half built, when each of its parts looked like a model.
+  const auto outermost = running.empty() ? nullptr : watch(running.front());
+  const bool doubtful = outermost && !std::exchange(outermost->has_run, true) && outermost->label &&
+                        outermost->label->name.empty() && has_state(running.front());
+  if ((is_new || doubtful) && for_sites.allows()) {
     search_heap(for_sites, running);
-  } else if (is_new) {
+  } else if (is_new || doubtful) {
     py::list modules;
     for (PyObject* module : running) {
       modules.append(module);
     }
-    adopt_names(modules, py::list(), false);
+    adopt_names(modules, py::list(), doubtful);
   }
   for (auto module = running.rbegin(); module != running.rend(); ++module) {
     if (const auto watched = watch(*module); watched->label) {

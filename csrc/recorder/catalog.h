@@ -15,7 +15,11 @@ void set_model_types(PyObject* module_type, PyObject* parameter_type);
 // new ration.
 void renew_searches();
 
-// Searches again, for a finding whose tensor has no name.
+// Searches for parameters that no running module has led to: a program may call none, and a reentrant
+// checkpoint's modules save nothing in forward.
+void search_for_parameters();
+
+// Searches again, so that a finding has today's names.
 void search_for_finding();
 
 // The label of the innermost of the running modules, which are given outermost first.

@@ -43,7 +43,7 @@ void note_collective(const c10::TensorImpl& output, const Moment& call) {
 
 void charge_to_collective(const c10::StorageImpl* storage, Moment& write) {
   thread_local const bool gloo = is_gloo_thread();
-  if (!gloo) {
+  if (!write.site && !gloo) {
     return;
   }
   std::lock_guard guard(g.lock);

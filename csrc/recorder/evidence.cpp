@@ -126,15 +126,12 @@ void name_subject(Evidence& evidence) {
     return;
   }
   look_up_name(*evidence.subject);
-  if (evidence.subject->name && !evidence.subject->name->name.empty()) {
-    return;
-  }
   const uint64_t key = key_of(evidence);
   std::unique_lock guard(g.lock);
   const bool is_new = std::ranges::any_of(
       evidence.steps, [&](const auto& step) { return step.first->would_describe(key, evidence.raised); });
   guard.unlock();
-  if (is_new && !(evidence.outcome && evidence.outcome->searched.exchange(true))) {
+  if (is_new && !(evidence.pass && evidence.pass->outcome->searched.exchange(true))) {
     if (host::Gil gil; gil) {
       search_for_finding();
     }
@@ -164,7 +161,7 @@ void decide(Undecided& item) {
 Evidence::Evidence(const char* kind, const ThreadState& thread) : kind(kind), steps(current_steps(thread)) {
   if (thread.pass != nullptr) {
     read.site = thread.pass->call.site;
-    outcome = thread.pass->outcome;
+    pass = thread.pass->shared_from_this();
   }
   read.thread = thread.number;
   read.time = now_ns();
@@ -224,6 +221,11 @@ void Evidence::set_difference(const Difference& difference) {
 void keep(Evidence& evidence) {
   open_files(true);
   name_subject(evidence);
+  // A save that a reentrant checkpoint made again has the backward call's stack, which tells the user little.
+  if (const Pass* pass = evidence.pass.get();
+      pass && pass->checkpoint && !evidence.checkpoint && evidence.saved.time > pass->outer->call.time) {
+    evidence.checkpoint = pass->checkpoint;
+  }
   const uint64_t key = key_of(evidence);
   for (const auto& [trace, step] : evidence.steps) {
     std::unique_lock guard(g.lock);

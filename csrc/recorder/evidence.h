@@ -44,7 +44,7 @@ struct Evidence {
   std::optional<Subject> subject;
 
   TraceSteps steps;
-  std::shared_ptr<PassOutcome> outcome;
+  std::shared_ptr<Pass> pass;
 };
 
 // Writes the evidence to its traces at once, or counts it if they have it already. May take the GIL.

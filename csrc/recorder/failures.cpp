@@ -26,6 +26,19 @@ Tombstone& tombstone_for(const Node& node) {
   return tombstones[mix(0, reinterpret_cast<uintptr_t>(&node)) >> (64 - kTombstoneBits)];
 }
 
+// An in-place operation on a view, by the sequence number that its CopySlices node is about to get.
+struct ViewWrite {
+  uint64_t key = 0;
+  Moment moment;
+};
+
+auto& view_writes = *new std::vector<ViewWrite>;  // under g.lock
+
+ViewWrite& view_write_for(uint64_t key) {
+  view_writes.resize(1024);
+  return view_writes[key % view_writes.size()];
+}
+
 bool claim_explanation(const ThreadState& thread) {
   return thread.pass == nullptr || !thread.pass->outcome->explained.exchange(true);
 }
@@ -138,6 +151,25 @@ void note_destroyed(const Save& save) {
   if (tombstone.pass != pass.id || tombstone.node == thread.node) {
     tombstone = {thread.node,   thread.node->sequence_nr(), pass.id, save.moment(), pass.call.site,
                  pass.call.time};
+  }
+}
+
+void note_view_write(const Moment& write) {
+  const uint64_t key = mix(mix(0, at::RecordFunction::currentThreadId()), at::sequence_number::peek());
+  std::lock_guard guard(g.lock);
+  view_write_for(key) = {key, {.site = write.site, .thread = write.thread, .time = write.time}};
+}
+
+void note_view_write_freed(const ThreadState& thread) {
+  const Node& node = *thread.node;
+  const Pass& pass = *thread.pass;
+  const uint64_t key = mix(mix(0, node.thread_id()), node.sequence_nr());
+  std::lock_guard guard(g.lock);
+  Tombstone& tombstone = tombstone_for(node);
+  if (tombstone.pass != pass.id) {
+    const ViewWrite& write = view_write_for(key);
+    tombstone = {&node,          node.sequence_nr(), pass.id, write.key == key ? write.moment : Moment{},
+                 pass.call.site, pass.call.time};
   }
 }
 

@@ -16,6 +16,11 @@ void keep_freed_save(ThreadState& thread, const SavedVariable& saved, const Save
 // without reading any. This remembers the last of each such node's saves, in a table of fixed size.
 void note_destroyed(const Save& save);
 
+// The node of an in-place operation on a view cannot run twice either, even if it saved nothing. The write
+// then stands for its forward line.
+void note_view_write(const Moment& write);
+void note_view_write_freed(const ThreadState& thread);
+
 // The earliest save of a node that was made while recording. Needs the GIL.
 std::optional<Moment> first_save_of(Node& node);
 

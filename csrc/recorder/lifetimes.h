@@ -14,6 +14,7 @@ struct Watched {
   // Under the GIL. Frames are by instruction offset, and null for our own.
   std::unordered_map<int, std::shared_ptr<const Frame>> frames;
   std::optional<ModuleLabel> label;
+  bool has_run = false;  // as the outermost module
 };
 
 // Needs the GIL.

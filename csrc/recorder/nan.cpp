@@ -81,8 +81,8 @@ void keep_nan(ThreadState& thread, const at::Tensor& gradient) {
   std::optional<Moment> saved;
   {
     std::lock_guard guard(g.lock);
-    saved = evidence.outcome->last_saved;
-    evidence.approximate = evidence.outcome->last_reader != thread.node;
+    saved = evidence.pass->outcome->last_saved;
+    evidence.approximate = evidence.pass->outcome->last_reader != thread.node;
   }
   if (host::Gil gil; gil && evidence.approximate) {
     evidence.approximate = !first_save_of(*thread.node);

@@ -42,6 +42,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
   pass->is_step = torch::autograd::get_current_graph_task_id() == -1 && !is_tracing();
   if (thread.pass != nullptr) {
     pass->outer = thread.pass->shared_from_this();
+    pass->checkpoint = thread.checkpoint ? std::optional(thread.checkpoint->moment()) : std::nullopt;
   }
   pass->outcome = pass->outer ? pass->outer->outcome : std::make_shared<PassOutcome>();
   std::lock_guard guard(g.lock);

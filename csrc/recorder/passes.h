@@ -31,6 +31,7 @@ struct Pass : std::enable_shared_from_this<Pass> {
   uint64_t older_saves = 0;  // saves up to this serial number were made before it
   bool is_step = false;
   std::shared_ptr<Pass> outer;
+  std::optional<Moment> checkpoint;  // the call of the reentrant checkpoint that started this pass
   std::shared_ptr<PassOutcome> outcome;
   Pass* previous_own = nullptr;
 };

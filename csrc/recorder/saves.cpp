@@ -1,5 +1,6 @@
 #include "recorder/saves.h"
 
+#include "recorder/catalog.h"
 #include "recorder/checkpoints.h"
 #include "recorder/device.h"
 #include "recorder/failures.h"
@@ -125,6 +126,9 @@ void on_save(SavedVariable& saved, const at::Tensor& tensor) {
   }
   if (g.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
     open_files(true);
+    if (host::Gil gil; gil && recording()) {
+      search_for_parameters();
+    }
   }
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const c10::StorageImpl* storage = plain_storage(impl);

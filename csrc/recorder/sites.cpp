@@ -103,9 +103,9 @@ void seal_site(Site& site) {
   for (const auto& frame : frames) {
     site.stack_key = mix(site.stack_key, frame->key);
   }
-  // The innermost two: a Function's save is made one frame further in, by apply().
-  for (size_t back = 1; back <= std::min<size_t>(2, frames.size()); ++back) {
-    site.flags |= frames[frames.size() - back]->flags;
+  site.flags = frames.empty() ? 0 : frames.back()->flags;
+  if (frames.size() >= 2) {
+    site.flags |= frames.end()[-2]->flags & kReentrantCheckpoint;  // which saves through Function.apply
   }
   site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
 }
@@ -131,6 +131,9 @@ void seal_site(Site& site) {
   }
   site->module = label_innermost(running);
   seal_site(*site);
+  if (site->flags & kReentrantCheckpoint) {
+    search_for_parameters();
+  }
   std::ranges::sort(*objects);
   objects->erase(std::unique(objects->begin(), objects->end()), objects->end());
   objects->shrink_to_fit();

@@ -5,6 +5,7 @@
 #include "recorder/checkpoints.h"
 #include "recorder/collectives.h"
 #include "recorder/device.h"
+#include "recorder/failures.h"
 #include "recorder/sites.h"
 
 namespace vprof {
@@ -15,7 +16,7 @@ Op& data_assignment = *new Op{{"Tensor.data", {}}};
 Moment write_moment(ThreadState& thread, SitePtr site, Op* op, const c10::TensorImpl& tensor, uint64_t time) {
   const c10::StorageImpl* storage = plain_storage(tensor);
   Moment write{std::move(site), op, {}, place_of(tensor, storage), thread.number, time};
-  if (!write.site) [[unlikely]] {
+  if (!write.site || (write.site->flags & kCallsWait)) [[unlikely]] {
     charge_to_collective(storage, write);
   }
   if (!recording()) [[unlikely]] {
@@ -267,8 +268,11 @@ void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
   }
   SitePtr site = site_if_recording(thread);
   const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : now_ns();
-  record_bump(write_moment(thread, std::move(site), seen ? thread.last_op : nullptr, tensor, time), tensor,
-              version_before, seen);
+  Moment write = write_moment(thread, std::move(site), seen ? thread.last_op : nullptr, tensor, time);
+  if (compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled()) [[unlikely]] {
+    note_view_write(write);
+  }
+  record_bump(std::move(write), tensor, version_before, seen);
 }
 
 void on_resize(const c10::StorageImpl& storage, size_t new_bytes) {

@@ -21,7 +21,7 @@ struct CachedId {
 };
 
 // What a stack tells about an operation. recording/frames.py sets these.
-enum SiteFlag : uint8_t { kReentrantCheckpoint = 1, kGradScaler = 2 };
+enum SiteFlag : uint8_t { kReentrantCheckpoint = 1, kGradScaler = 2, kCallsWait = 4 };
 
 struct Frame {
   std::string json;

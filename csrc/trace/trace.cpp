@@ -205,11 +205,17 @@ bool Trace::keep(uint64_t key, bool raised, Step step, uint64_t time, const Desc
   if (!evidence_full_[raised]) {
     evidence_.set_quota(evidence_quota(raised));
     bool whole = true;
-    const std::string json = describe([&](const Site& site) {
+    std::string json = describe([&](const Site& site) {
       const uint32_t id = evidence_.intern_stack(site);
       whole = whole && id != 0;
       return id;
     });
+    // A tally across two blocks would take two writes, and a kill could fall between them.
+    const uint64_t tally_at = evidence_.size() + sizeof(RecordHeader) + json.size();
+    if (const uint64_t room = quotas_.block_size - tally_at % quotas_.block_size;
+        room < sizeof(RecordHeader) + sizeof(Tally)) {
+      json.append(room, ' ');
+    }
     if (whole && json.size() <= kLongestRecord &&
         evidence_.fits(2 * sizeof(RecordHeader) + json.size() + sizeof(Tally))) {
       const uint32_t id = evidence_.add(RecordType::Evidence, json);

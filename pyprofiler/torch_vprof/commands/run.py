@@ -99,8 +99,8 @@ def _print_findings(settings: Settings, shown_path: str) -> None:
         job = load_job(find_traces([settings.path]), run_id=settings.run_id)
     except TraceError:
         click.echo(
-            f"vprof: nothing was recorded to {terminal_text(shown_path)}. A process is recorded once it saves "
-            "a tensor for backward, unless Python runs with -I, -E or -S.",
+            f"vprof: nothing was recorded to {terminal_text(shown_path)}. A process is recorded once it "
+            "saves a tensor for backward, unless Python runs with -I, -E or -S.",
             err=True,
         )
         return

@@ -33,9 +33,9 @@ def record(
 ) -> "Recording":
     """Record all threads of this process, as a context manager, a decorator or with `start()` and `stop()`.
 
-    A `path` that ends in .bin is a file, with the rank added in a job; any other is a folder. Recording to the
-    same path again continues its trace, which never grows past `max_bytes`. `nan` also finds the first backward
-    node to return a NaN. `deep` fingerprints every save, to catch writers that bypass PyTorch.
+    A `path` that ends in .bin is a file, with the rank added in a job; any other is a folder. Recording to
+    the same path again continues its trace, which never grows past `max_bytes`. `nan` also finds the first
+    backward node to return a NaN. `deep` fingerprints every save, to catch writers that bypass PyTorch.
     """
     return Recording(Settings(checked_path(path), checked_max_bytes(max_bytes), bool(nan), bool(deep)))
 

@@ -1,5 +1,6 @@
 """Describe one running instruction as a frame record of docs/format.md."""
 
+import dis
 import json
 import os
 import sys
@@ -7,7 +8,6 @@ import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
-from opcode import opname
 from types import CodeType
 
 import torch
@@ -17,6 +17,7 @@ from torch_vprof.recording.source import source_lines
 # csrc/trace/symbols.h's SiteFlag, for the functions whose saves the recorder treats specially.
 _REENTRANT_CHECKPOINT = 1
 _GRAD_SCALER = 2
+_CALLS_WAIT = 4
 
 _MOST_LINES = 12
 _LONGEST_LINE = 400
@@ -53,7 +54,8 @@ def describe(code: CodeType, offset: int) -> tuple[str, int]:
         "subscript": _assigns_to_subscript(code, offset),
         "takes_inplace": "inplace" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
     }
-    return json.dumps(frame, separators=(",", ":")), _flags(code) if origin == "torch" else 0
+    flags = _CALLS_WAIT if _calls_wait(code, offset) else _flags(code) if origin == "torch" else 0
+    return json.dumps(frame, separators=(",", ":")), flags
 
 
 def _shortened(text: str) -> str:
@@ -83,6 +85,14 @@ def _flags(code: CodeType) -> int:
     return _GRAD_SCALER if code.co_filename.endswith("grad_scaler.py") else 0
 
 
+def _calls_wait(code: CodeType, offset: int) -> bool:
+    if "wait" not in code.co_names:
+        return False
+    done = [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset]
+    before_call = (instruction for instruction in reversed(done) if "CALL" not in instruction.opname)
+    return "CALL" in done[-1].opname and next(before_call).argval == "wait"
+
+
 def _position(code: CodeType, offset: int) -> tuple[int, int | None, int | None, int | None]:
     if sys.version_info >= (3, 11):
         position = next(islice(code.co_positions(), offset // 2, None), None)
@@ -95,9 +105,9 @@ def _position(code: CodeType, offset: int) -> tuple[int, int | None, int | None,
 def _instructions_from(code: CodeType, offset: int) -> Iterator[str]:
     bytecode = code.co_code
     # While a Python function is being called, the offset may point into the call's inline cache.
-    while 0 < offset < len(bytecode) and opname[bytecode[offset]] == "CACHE":
+    while 0 < offset < len(bytecode) and dis.opname[bytecode[offset]] == "CACHE":
         offset -= 2
-    return (name for name in (opname[byte] for byte in bytecode[offset::2]) if name != "CACHE")
+    return (name for name in (dis.opname[byte] for byte in bytecode[offset::2]) if name != "CACHE")
 
 
 def _assigns_to_subscript(code: CodeType, offset: int) -> bool:

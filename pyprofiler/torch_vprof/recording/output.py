@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from torch_vprof.recording import files
-from torch_vprof.recording.identity import current_identity, distributed_rank
+from torch_vprof.recording.identity import current_identity, distributed_rank, fatal_error
 from torch_vprof.recording.native import NativeTrace
 from torch_vprof.recording.settings import Settings
 from torch_vprof.trace.model import Identity
@@ -77,10 +76,8 @@ class Output:
 
     def finish(self, at_exit: bool) -> None:
         self.check_rank()
-        # An interactive session keeps its last error too, without having ended by it.
-        error = getattr(sys, "last_type", None) if at_exit and not hasattr(sys, "ps1") else None
-        if error is not None:
-            self._update(error=error.__name__[:100])
+        if at_exit and (error := fatal_error()):
+            self._update(error=error[:100])
         self.trace.finish()
 
     def _rename(self, wanted: str) -> None:

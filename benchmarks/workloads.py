@@ -1,0 +1,94 @@
+"""The training steps that overhead.py times. Each function builds one and returns it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+Step = Callable[[], None]
+
+
+def training_step(model: nn.Module, loss_of: Callable[[], torch.Tensor]) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+
+    return step
+
+
+def chain(device: str, elements: int = 4) -> Step:
+    """1,200 operators: 400 times a product, a sum and tanh, which save three tensors."""
+    weight = torch.full((elements,), 0.9, device=device, requires_grad=True)
+    start = torch.ones(elements, device=device)
+
+    def step() -> None:
+        x = start
+        for _ in range(400):
+            x = (x * weight + start).tanh()
+        x.sum().backward()
+
+    return step
+
+
+def deep_chain(device: str) -> Step:
+    """The chain, called under 200 Python frames."""
+    step = chain(device)
+
+    def descend(depth: int = 200) -> None:
+        descend(depth - 1) if depth else step()
+
+    return descend
+
+
+def crowded_chain(device: str) -> Step:
+    """The chain, beside 200,000 other live saves."""
+    step = chain(device)
+    weight = torch.ones(4, device=device, requires_grad=True)
+    graphs: list[torch.Tensor] = []
+
+    def crowded() -> None:
+        if not graphs:  # at the first step, when the tool is on
+            graphs.extend(weight.exp() for _ in range(200_000))
+        step()
+
+    return crowded
+
+
+def wide_chain(device: str) -> Step:
+    return chain(device, elements=16_384)
+
+
+def encoder(width: int, layers: int, device: str) -> nn.Module:
+    return nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers))).to(device)
+
+
+def transformer(device: str) -> Step:
+    model, batch = encoder(16, 12, device), torch.randn(8, 2, 16, device=device)
+    return training_step(model, lambda: model(batch).square().mean())
+
+
+def gpt2(device: str) -> Step:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config()).to(device)
+    tokens = torch.randint(50_000, (1, 64) if device == "cpu" else (8, 512), device=device)
+    return training_step(model, lambda: model(tokens, labels=tokens).loss)
+
+
+def resnet50(device: str) -> Step:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).to(device)
+    images = torch.randn(2 if device == "cpu" else 32, 3, 224, 224, device=device)
+    labels = torch.randint(1000, (len(images),), device=device)
+    return training_step(model, lambda: model(images, labels=labels).loss)
+
+
+def ddp(device: str) -> Step:
+    """A four-layer transformer of width 256, on each of two ranks over gloo."""
+    model = nn.parallel.DistributedDataParallel(encoder(256, 4, device))
+    batch = torch.randn(64, 4, 256, device=device)
+    return training_step(model, lambda: model(batch).square().mean())
