@@ -52,7 +52,7 @@ PYBIND11_MODULE(_vprof, module) {
       .def("abandon", &Trace::abandon)
       .def("closed", &Trace::closed)
       .def("buffered_kinds", &Trace::buffered_kinds)
-      .def("now", [](Trace& trace) { return trace.elapsed(now_ns()); })
+      .def("now", [](Trace& trace) { return trace.elapsed(this_thread().clock.now()); })
       .def("mark_step", [](Trace& trace) {
         std::lock_guard guard(g.lock);
         ++trace.counters().marks;

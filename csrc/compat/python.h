@@ -103,6 +103,17 @@ inline int instruction_offset(const RawFrame* frame) {
 
 #endif
 
+// Pauses sys.settrace and sys.setprofile for this thread. Needs the GIL.
+inline void pause_tracing(bool paused) {
+  PyThreadState* thread = PyThreadState_Get();
+#if PY_VERSION_HEX >= 0x030B0000
+  (paused ? PyThreadState_EnterTracing : PyThreadState_LeaveTracing)(thread);
+#else
+  thread->tracing += paused ? 1 : -1;
+  thread->cframe->use_tracing = !thread->tracing && (thread->c_tracefunc || thread->c_profilefunc);
+#endif
+}
+
 // Null on a thread that runs no Python.
 inline RawFrame* top_frame() {
   PyThreadState* thread = PyGILState_GetThisThreadState();

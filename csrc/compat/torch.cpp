@@ -119,6 +119,12 @@ int group_rank(const c10::IValue& group) {
   return static_cast<const c10d::ProcessGroup*>(group.toObjectRef().getSlot(0).toCapsule().get())->getRank();
 }
 
+py::object swap_dynamo_callback(py::handle callback) {
+  // Importing would run Python code, which dynamo might take for the program's.
+  const py::handle extension = PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C");
+  return extension.attr("_dynamo").attr("eval_frame").attr("set_eval_frame")(callback);
+}
+
 const at::Tensor* tensor_of(PyObject* object) {
   const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
   return is_tensor ? &THPVariable_Unpack(object) : nullptr;

@@ -3,12 +3,15 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <optional>
 #include <string>
 #include <vector>
+
+namespace py = pybind11;
 
 namespace vprof {
 
@@ -114,6 +117,9 @@ std::optional<std::string> role_of(Node& node, const SavedVariable& saved);
 
 // This process's rank in the ProcessGroup that a c10d operator was given.
 int group_rank(const c10::IValue& group);
+
+// Sets this thread's dynamo callback, where None is off, and returns the former one. Needs the GIL.
+py::object swap_dynamo_callback(py::handle callback);
 
 // The tensor inside a Python object, or null. Needs the GIL.
 const at::Tensor* tensor_of(PyObject* object);

@@ -52,6 +52,11 @@ at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
   return result;
 }
 
+void register_hooks(SavedVariable* self, std::unique_ptr<torch::autograd::SavedVariableHooks>&& hooks) {
+  on_late_hooks(*self);
+  original<register_hooks>(self, std::move(hooks));
+}
+
 void release_save(SavedVariable* self) {
   if (compat::forward_grad(*self).use_count() != 0) {
     on_release(*self);
@@ -142,6 +147,7 @@ void hook_autograd() {
   static auto& redirects = *new std::vector<Redirect>{
       redirect<construct_save>("_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb"),
       redirect<unpack_save>("_ZNK5torch8autograd13SavedVariable6unpackE"),
+      redirect<register_hooks>("_ZN5torch8autograd13SavedVariable14register_hooksE"),
       redirect<release_save>("_ZN5torch8autograd13SavedVariable10reset_dataEv"),
       redirect<bump_version>("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
       redirect<Execute<decltype(&Engine::execute)>::call>("_ZN5torch8autograd6Engine7executeE"),

@@ -42,8 +42,7 @@ void note_checkpoint_save(Save& save, const Save* recomputing) {
   const Save* first = nullptr;
   for (auto shadow = shadows.rbegin(); shadow != shadows.rend() && (*shadow)->serial > recomputing->serial;
        ++shadow) {
-    if ((*shadow)->storage_key() == save.storage_key() && (*shadow)->damage &&
-        overlaps((*shadow)->layout, save.layout)) {
+    if ((*shadow)->storage == save.storage && (*shadow)->damage && overlaps((*shadow)->layout, save.layout)) {
       first = *shadow;
     }
   }
@@ -62,7 +61,8 @@ void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout) {
   Save& shadow = allocate_save();
   name->shadowed_at = shadow.serial;
   shadow.shadow = true;
-  shadow.storage = weak_storage(written);
+  shadow.storage = storage;
+  shadow.pin = weak_storage(written);
   shadow.layout = name->layout;
   saves_by_storage.insert(shadow.by_storage, storage);
   shadows.push_back(&shadow);
@@ -79,7 +79,7 @@ void trim_shadows() {
 }
 
 void note_replayed(const Save& save) {
-  replayed_storages.try_emplace(save.storage_key(), save.storage);
+  replayed_storages.try_emplace(save.storage, save.pin);
 }
 
 bool was_replayed(const c10::StorageImpl* storage) {

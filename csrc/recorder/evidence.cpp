@@ -164,7 +164,7 @@ Evidence::Evidence(const char* kind, const ThreadState& thread) : kind(kind), st
     pass = thread.pass->shared_from_this();
   }
   read.thread = thread.number;
-  read.time = now_ns();
+  read.time = this_thread().clock.now();
 }
 
 void Evidence::set_node(Node& outer, const SavedVariable* saved) {
@@ -183,7 +183,10 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     hooked = save->hooked;
     std::lock_guard guard(g.lock);
     about.name = save->name;
-    about.storage = save->storage;
+    about.storage = save->pin;
+    if (!save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl())) {
+      about.storage = weak_storage(*tensor.unsafeGetTensorImpl());
+    }
     if (save->has_layout) {
       about.layout = save->layout;
       about.has_shape = true;

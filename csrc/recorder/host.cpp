@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "recorder/shelter.h"
 #include "recorder/state.h"
 
 namespace vprof::host {
@@ -56,9 +57,7 @@ py::object call(const char* method, const py::tuple& arguments) {
   PyObject* result = nullptr;
   std::string failure;
   auto work = [&] {
-    ScopedCount inside(this_thread().depth);
-    const PyGILState_STATE state = PyGILState_Ensure();
-    // A finalizer run from here might need a lock that the waiting thread holds.
+    // A finalizer run from here might need a lock that the program holds.
     const bool was_collecting = PyGC_Disable();
     try {
       result = py::handle(callbacks).attr(method)(*arguments).release().ptr();
@@ -68,11 +67,18 @@ py::object call(const char* method, const py::tuple& arguments) {
     if (was_collecting) {
       PyGC_Enable();
     }
-    PyGILState_Release(state);
   };
-  {
+  if (single_threaded()) {
+    const Sheltered sheltered;
+    work();
+  } else {
     py::gil_scoped_release released;
-    std::thread(work).join();
+    std::thread([&] {
+      ScopedCount inside(this_thread().depth);
+      const PyGILState_STATE state = PyGILState_Ensure();
+      work();
+      PyGILState_Release(state);
+    }).join();
   }
   if (result == nullptr) {
     throw std::runtime_error(failure);

@@ -29,8 +29,10 @@ class Gil {
   PyObject* error_[3] = {};
 };
 
-// Needs a Gil. The method runs on a thread of its own, while this one waits. On the program's thread it
-// could be compiled by dynamo, be traced by a debugger, swallow a signal or exceed the recursion limit.
+// Needs a Gil. Run plainly on the program's thread, the method could be compiled by dynamo, be traced by a
+// debugger, swallow a signal's exception or exceed the recursion limit. So it gets a thread of its own while
+// this one waits; but a process's first extra thread slows every malloc and mutex in it for good, so in a
+// process without one it runs here, with each of those hazards switched off.
 py::object call(const char* method, const py::tuple& arguments);
 
 }  // namespace vprof::host

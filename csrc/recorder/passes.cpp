@@ -36,7 +36,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
   open_files(true);
   auto pass = std::make_shared<Pass>();
   pass->id = ++last_pass_id;
-  pass->call = {.site = current_site(thread), .thread = thread.number, .time = now_ns()};
+  pass->call = {.site = current_site(thread), .thread = thread.number, .time = thread.clock.now()};
   pass->first_root = roots[0].function.get();
   pass->older_saves = g.last_serial;
   pass->is_step = torch::autograd::get_current_graph_task_id() == -1 && !is_tracing();
@@ -62,7 +62,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
 
 void end_pass(Pass& pass, bool raised) {
   this_thread().own_pass = pass.previous_own;
-  const uint64_t time = now_ns();
+  const uint64_t time = this_thread().clock.now();
   {
     std::lock_guard guard(g.lock);
     std::erase_if(running_passes, [&](const auto& running) { return running.get() == &pass; });

@@ -14,16 +14,16 @@ Node* reader(const ThreadState& thread) {
 }
 
 void log_read(ThreadState& thread, Save& save) {
-  const uint64_t time = now_ns();
+  const uint64_t time = thread.clock.now();
   with_log([&](Trace* trace) {
     save.overwrite_logged = false;
     if (trace != nullptr) {
       Event& event = trace->append(EventKind::Read, time, 0);
       event.value = save.serial;
-      event.site = trace->id_of(save.site.get());
+      event.site = trace->id_of(save.site);
       event.aux = thread.number;
       event.tensor = trace->id_of<TensorName>(save.name.get());
-      event.storage = storage_id(save.storage_key());
+      event.storage = storage_id(save.storage);
       event.version = save.version;
       event.place = trace->id_of(save.place);
     }
@@ -32,7 +32,7 @@ void log_read(ThreadState& thread, Save& save) {
 
 // PyTorch is raising anyway, so here it costs nothing to wait for a device.
 void describe_values(Evidence& evidence, Damage& damage, const c10::TensorImpl& data, const Save& save) {
-  const bool in_place = plain_storage(data) && plain_storage(data) == save.storage_key();
+  const bool in_place = plain_storage(data) && plain_storage(data) == save.storage;
   if (!in_place || save.exempt) {
     return;
   }
@@ -72,7 +72,7 @@ bool rewrites_its_saves(const Node* node) {
   if (extras.fingerprint.defined() && (extras.shadow || (save.read_by && rewrites_its_saves(thread.node)))) {
     extras.fingerprint.reset();
   }
-  const bool in_place = storage == save.storage_key();
+  const bool in_place = storage == save.storage;
   Damage::Comparison comparison;
   if (in_place && (damage || extras.fingerprint.defined())) {
     if (!damage) {

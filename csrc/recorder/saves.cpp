@@ -47,6 +47,33 @@ struct TagAllocator {
   Save* save;
 };
 
+// Needs the lock. Returns the flags of the save's event.
+uint8_t index_save(Save& save, const SavedVariable& saved, const c10::TensorImpl& tensor,
+                   const c10::StorageImpl* storage) {
+  save.version = compat::saved_version(saved);
+  save.hooked = saved.has_hooks();
+  save.original = compat::saved_data(saved).unsafeGetTensorImpl() == &tensor ? &tensor : nullptr;
+  uint8_t flags = save.hooked ? kHooked : 0;
+  if (storage != nullptr) {
+    save.storage = storage;
+    save.layout.assign(tensor);
+    save.has_layout = true;
+    if (save.hooked) {
+      save.pin = weak_storage(tensor);
+    }
+    flags |= saves_by_storage.contains(storage) ? 0 : kFirstOfStorage;
+    saves_by_storage.insert(save.by_storage, storage);
+  }
+  // PyTorch never checks the version of a hooked save.
+  if (const void* counter = compat::counter_of(tensor); counter != nullptr && !save.hooked) {
+    saves_by_counter.insert(save.by_counter, counter);
+  }
+  if (Named* name = find_name(storage, tensor)) {
+    save.name = NamedPtr::reclaim_copy(name);
+  }
+  return flags;
+}
+
 [[gnu::noinline]] void add_fingerprint(Save& save, const c10::Storage& storage) {
   const Unobserved unobserved;
   const at::Tensor values = save.layout.view(storage);
@@ -104,6 +131,8 @@ void discard(Save& save) {
     unlink(save);
     damage = std::move(save.damage);
     extras = std::move(save.extras);
+    let_go(save.site);
+    let_go(save.freed_by);
     SaveFacts* facts = &save;
     std::destroy_at(facts);
     new (facts) SaveFacts;
@@ -133,55 +162,61 @@ void on_save(SavedVariable& saved, const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const c10::StorageImpl* storage = plain_storage(impl);
   const Place place = place_of(impl, storage);
-  SitePtr site = current_site(thread);
-  const uint64_t time = now_ns();
-  Save* made = nullptr;
-  with_log([&](Trace* trace) {
-    if (trace == nullptr) {
-      return;
-    }
-    Save& save = *(made = &allocate_save());
-    ForwardGradPtr& slot = compat::forward_grad(saved);
-    auto* forward_grad = slot.get();
-    slot = ForwardGradPtr(forward_grad, Tag{&save, std::move(slot)}, TagAllocator<Save>(&save));
-    save.site = std::move(site);
-    save.time = time;
-    save.place = place;
-    save.version = compat::saved_version(saved);
-    save.thread = thread.number;
-    save.hooked = saved.has_hooks();
-    save.replay = save.hooked && thread.unpacking > 0;
-    save.original = compat::saved_data(saved).unsafeGetTensorImpl() == &impl ? &impl : nullptr;
-    uint8_t flags = save.hooked ? kHooked : 0;
-    if (storage != nullptr) {
-      save.storage = weak_storage(impl);
-      save.layout.assign(impl);
-      save.has_layout = true;
-      flags |= saves_by_storage.contains(storage) ? 0 : kFirstOfStorage;
-      saves_by_storage.insert(save.by_storage, storage);
-    }
-    // PyTorch never checks the version of a hooked save.
-    if (const void* counter = compat::counter_of(impl); counter != nullptr && !save.hooked) {
-      saves_by_counter.insert(save.by_counter, counter);
-    }
-    if (Named* name = find_name(storage, impl)) {
-      save.name = NamedPtr::reclaim_copy(name);
-    }
-    if (thread.checkpoint != nullptr || (save.site && (save.site->flags & kReentrantCheckpoint)))
-        [[unlikely]] {
-      note_checkpoint_save(save, thread.checkpoint);
-    }
-    Event& event = trace->append(EventKind::Save, time, flags);
-    event.value = storage ? storage->nbytes() : 0;
-    event.site = trace->id_of(save.site.get());
-    event.aux = thread.number;
-    event.tensor = trace->id_of<TensorName>(save.name.get());
-    event.storage = storage_id(storage);
-    event.version = save.version;
-    event.place = trace->id_of(place);
-  });
-  if (g.deep.load(std::memory_order_relaxed) && made != nullptr && storage != nullptr) [[unlikely]] {
-    add_fingerprint(*made, compat::storage_of(impl));
+  const Here here(thread);
+  const uint64_t time = thread.clock.now();
+  SitePtr interned;
+  std::unique_lock guard(g.lock);
+  Site* site = here.known();
+  if (site == nullptr) [[unlikely]] {
+    guard.unlock();
+    interned = here.site();
+    site = interned.get();
+    guard.lock();
+  }
+  Trace* trace = g.sink;
+  if (trace == nullptr) {
+    return;
+  }
+  Save& save = allocate_save();
+  ForwardGradPtr& slot = compat::forward_grad(saved);
+  auto* forward_grad = slot.get();
+  slot = ForwardGradPtr(forward_grad, Tag{&save, std::move(slot)}, TagAllocator<Save>(&save));
+  save.site = hold(site);
+  save.time = time;
+  save.place = place;
+  save.thread = thread.number;
+  save.replay = saved.has_hooks() && thread.unpacking > 0;
+  const uint8_t flags = index_save(save, saved, impl, storage);
+  if (thread.checkpoint != nullptr || (site && (site->flags & kReentrantCheckpoint))) [[unlikely]] {
+    note_checkpoint_save(save, thread.checkpoint);
+  }
+  Event& event = trace->append(EventKind::Save, time, flags);
+  event.value = storage ? storage->nbytes() : 0;
+  event.site = trace->id_of(site);
+  event.aux = thread.number;
+  event.tensor = trace->id_of<TensorName>(save.name.get());
+  event.storage = storage_id(storage);
+  event.version = save.version;
+  event.place = trace->id_of(place);
+  end_log(guard);
+  if (g.deep.load(std::memory_order_relaxed) && storage != nullptr) [[unlikely]] {
+    add_fingerprint(save, compat::storage_of(impl));
+  }
+}
+
+void on_late_hooks(SavedVariable& saved) {
+  Save* save = save_of(saved);
+  const at::Tensor& data = compat::saved_data(saved);
+  if (save == nullptr || !data.defined()) {
+    return;
+  }
+  std::lock_guard guard(g.lock);
+  save->hooked = true;
+  saves_by_counter.erase(save->by_counter);
+  if (save->has_storage() && save->storage == plain_storage(*data.unsafeGetTensorImpl())) {
+    save->pin = weak_storage(*data.unsafeGetTensorImpl());
+  } else {
+    save->exempt = true;
   }
 }
 
@@ -190,16 +225,20 @@ void on_release(SavedVariable& saved) {
   if (save == nullptr || save->released) {
     return;
   }
-  if (const Pass* pass = this_thread().pass) {
-    save->freed_by = pass->call.site;
-    save->freed_at = pass->call.time;
-  }
+  const Pass* pass = this_thread().pass;
   std::shared_ptr<Damage> damage;  // these free tensors, so they die outside the lock
   std::unique_ptr<SaveExtras> extras;
   std::lock_guard guard(g.lock);
   unlink(*save);
   save->released = true;
-  save->storage.reset();
+  save->storage = nullptr;
+  if (save->hooked) {
+    save->pin.reset();
+  }
+  if (pass != nullptr) {
+    save->freed_by = hold(pass->call.site.get());
+    save->freed_at = pass->call.time;
+  }
   damage = std::move(save->damage);
   extras = std::move(save->extras);
 }

@@ -14,48 +14,51 @@ struct SaveExtras {
   std::optional<Moment> checkpoint;  // and that checkpoint's call
 };
 
+// The fields that every read touches come first.
 struct SaveFacts {
-  SitePtr site;
   NamedPtr name;
-  WeakStorage storage = no_storage();  // null where the elements are out of our reach
-  const void* original = nullptr;      // identifies the TensorImpl, where autograd kept that very one
-  uint64_t serial = 0;
-  uint64_t time = 0;
-  Place place;
-  uint32_t version = 0;
-  uint32_t thread = 0;
+  std::unique_ptr<SaveExtras> extras;  // under the lock
   bool hooked = false;
   bool has_layout = false;
   bool replay = false;  // made by a non-reentrant checkpoint's recomputation
   bool shadow = false;
   bool counted_checkpoint = false;
+  bool released = false;
 
   // Under the lock.
   bool exempt = false;  // backward will not depend on the saved values being intact
   bool overwrite_logged = false;
   std::shared_ptr<Damage> damage;
-  std::unique_ptr<SaveExtras> extras;
 
-  // Set when backward frees the save.
-  bool released = false;
-  SitePtr freed_by;
+  Site* site = nullptr;      // held
+  Site* freed_by = nullptr;  // held; the backward call that released the save
   uint64_t freed_at = 0;
+  const c10::StorageImpl* storage = nullptr;  // only compared; null where the elements are out of our reach
+  WeakStorage pin = no_storage();             // where the SavedVariable does not keep the storage alive
+  const void* original = nullptr;             // identifies the TensorImpl, where autograd kept that very one
+  uint64_t serial = 0;
+  uint64_t time = 0;
+  Place place;
+  uint32_t version = 0;
+  uint32_t thread = 0;
+};
+
+struct SaveHead {
+  alignas(16) std::byte tag[56];
+  std::atomic<uint64_t> read_by{0};  // the id of the last pass that read it
+  std::atomic<bool> damaged{false};
+  std::atomic<bool> consumed{false};  // read by a pass that is about to free it
 };
 
 // Owned by its SavedVariable, and pooled.
-struct Save : SaveFacts {
+struct alignas(64) Save : SaveHead, SaveFacts {
   Link by_storage{.save = this};
   Link by_counter{.save = this};
-  std::atomic<bool> damaged{false};
-  std::atomic<bool> consumed{false};  // read by a pass that is about to free it
-  std::atomic<uint64_t> read_by{0};   // the id of the last pass that read it
   TensorLayout layout;
-  alignas(16) std::byte tag[64];
 
-  const c10::StorageImpl* storage_key() const { return storage._unsafe_get_target(); }
-  bool has_storage() const { return storage_key() != nullptr; }
-  Moment moment() const { return {site, nullptr, version, place, thread, time}; }
-  Moment freeing() const { return {.site = freed_by, .time = freed_at}; }
+  bool has_storage() const { return storage != nullptr; }
+  Moment moment() const { return {SitePtr::reclaim_copy(site), nullptr, version, place, thread, time}; }
+  Moment freeing() const { return {.site = SitePtr::reclaim_copy(freed_by), .time = freed_at}; }
 };
 
 // Under the lock. `.data` shares a storage but no counter, and `p.data = new` the reverse.
@@ -74,6 +77,8 @@ void discard(Save& save);
 Save* save_of(const SavedVariable& saved);
 
 void on_save(SavedVariable& saved, const at::Tensor& tensor);
+// Hooks are about to be registered on an existing save, which may then let go of its tensor.
+void on_late_hooks(SavedVariable& saved);
 void on_release(SavedVariable& saved);
 
 }  // namespace vprof

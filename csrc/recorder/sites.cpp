@@ -41,18 +41,36 @@ const PyObject* module_call_code = nullptr;
 auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;  // under g.lock
 size_t sweep_sites_at = 256;
 
+// Sites that have left the cache, until nothing refers to them.
+auto& retired_sites = *new std::vector<SitePtr>;  // under g.lock
+size_t sweep_retired_at = 256;
+
+void retire(SitePtr site) {
+  if (retired_sites.size() >= sweep_retired_at) {
+    std::erase_if(retired_sites,
+                  [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
+    sweep_retired_at = 256 + 2 * retired_sites.size();
+  }
+  retired_sites.push_back(std::move(site));
+}
+
 void cache_site(uint64_t hash, CachedSite entry) {
   std::lock_guard guard(g.lock);
   if (site_cache.size() >= sweep_sites_at) {
+    const bool too_many = site_cache.size() >= kMostCachedSites;
     for (auto cached = site_cache.begin(); cached != site_cache.end();) {
-      cached = cached->second.valid() ? std::next(cached) : site_cache.erase(cached);
-    }
-    if (site_cache.size() > kMostCachedSites / 2) {
-      site_cache.clear();
+      if (too_many || !cached->second.valid()) {
+        retire(std::move(cached->second.site));
+        cached = site_cache.erase(cached);
+      } else {
+        ++cached;
+      }
     }
     sweep_sites_at = 256 + 2 * site_cache.size();
   }
-  site_cache[hash] = std::move(entry);
+  if (SitePtr replaced = std::exchange(site_cache[hash], std::move(entry)).site) {
+    retire(std::move(replaced));
+  }
 }
 
 struct Instruction {
@@ -149,29 +167,36 @@ void set_module_call(PyObject* code) {
   module_call_code = py::handle(code).inc_ref().ptr();
 }
 
-SitePtr current_site(ThreadState& thread) {
+Here::Here(ThreadState& thread) {
   // A device's backward thread has an empty or partial stack. The backward call's goes in front.
-  const Pass* outer = thread.pass;
-  while (outer != nullptr && outer->call.thread == thread.number) {
-    outer = outer->outer.get();
+  for (const Pass* pass = thread.pass; pass != nullptr && prefix_ == nullptr; pass = pass->outer.get()) {
+    prefix_ = pass->call.thread == thread.number ? nullptr : pass->call.site.get();
   }
-  const Site* prefix = outer ? outer->call.site.get() : nullptr;
-  python::RawFrame* top = python::top_frame();
-  if (top == nullptr) {
-    return outer ? outer->call.site : SitePtr();
+  if (python::RawFrame* top = python::top_frame()) {
+    thread_local StackHasher per_thread;
+    StackHasher* hasher = &per_thread;
+    asm("" : "+r"(hasher));  // see this_thread()
+    hash_ = mix(hasher->hash(top, module_call_code), prefix_ ? prefix_->key : 0);
+    hasher_ = hasher;
   }
-  thread_local StackHasher per_thread;
-  StackHasher* hasher = &per_thread;
-  asm("" : "+r"(hasher));  // see this_thread()
-  const uint64_t hash = mix(hasher->hash(top, module_call_code), prefix ? prefix->key : 0);
+}
+
+Site* Here::known() const {
+  if (hasher_ == nullptr) {
+    return prefix_;
+  }
+  const auto cached = site_cache.find(hash_);
+  return cached != site_cache.end() && cached->second.valid() ? cached->second.site.get() : nullptr;
+}
+
+SitePtr Here::site() const {
   {
     std::lock_guard guard(g.lock);
-    if (auto cached = site_cache.find(hash); cached != site_cache.end() && cached->second.valid())
-        [[likely]] {
-      return cached->second.site;
+    if (Site* site = known(); site != nullptr || hasher_ == nullptr) {
+      return SitePtr::reclaim_copy(site);
     }
   }
-  return intern_site(hash, *hasher, prefix);
+  return intern_site(hash_, *hasher_, prefix_);
 }
 
 }  // namespace vprof

@@ -34,6 +34,7 @@ struct Moment {
 // Trivially destructible, since a save may die after this thread's destructors have run.
 struct ThreadState {
   uint32_t number;
+  EventClock clock;
   int depth;      // inside a writing kernel, or inside the recorder itself
   int unpacking;  // inside a saved-tensor unpack hook
 
@@ -120,16 +121,21 @@ void flush_traces();
 void open_files(bool has_saved);
 void count_in_traces(uint64_t Status::* counter, uint64_t amount = 1);
 
-// Holds the lock while events are appended, and flushes a full buffer after letting go of it.
+// Lets go of the lock after events were appended, and flushes the buffer if it is full.
+inline void end_log(std::unique_lock<SpinLock>& guard) {
+  const bool full = g.sink && g.sink->wants_flush();
+  guard.unlock();
+  if (full) [[unlikely]] {
+    open_files(false);
+    flush_traces();
+  }
+}
+
 template <typename Work>
 void with_log(Work&& work) {
   std::unique_lock guard(g.lock);
   work(g.sink);
-  if (g.sink && g.sink->wants_flush()) [[unlikely]] {
-    guard.unlock();
-    open_files(false);
-    flush_traces();
-  }
+  end_log(guard);
 }
 
 inline uint32_t storage_id(const void* storage) {

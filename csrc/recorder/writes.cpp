@@ -30,10 +30,10 @@ SitePtr site_if_recording(ThreadState& thread) {
 }
 
 // Needs the lock.
-Event& append_write(Trace& trace, EventKind kind, const Moment& write, const c10::StorageImpl* storage,
-                    Named* name, uint8_t flags) {
+Event& append_write(Trace& trace, EventKind kind, const Moment& write, Site* site,
+                    const c10::StorageImpl* storage, Named* name, uint8_t flags) {
   Event& event = trace.append(kind, write.time, flags);
-  event.site = trace.id_of(write.site.get());
+  event.site = trace.id_of(site);
   event.aux = write.thread;
   event.tensor = trace.id_of<TensorName>(name);
   event.storage = storage_id(storage);
@@ -43,7 +43,8 @@ Event& append_write(Trace& trace, EventKind kind, const Moment& write, const c10
 }
 
 // Needs the lock.
-void log_write(Trace& trace, const Moment& write, const c10::TensorImpl& tensor, bool only_if_named) {
+void log_write(Trace& trace, const Moment& write, Site* site, const c10::TensorImpl& tensor,
+               bool only_if_named) {
   const c10::StorageImpl* storage = plain_storage(tensor);
   Named* name = find_name(storage, tensor);
   if (name == nullptr && only_if_named) {
@@ -52,7 +53,8 @@ void log_write(Trace& trace, const Moment& write, const c10::TensorImpl& tensor,
   if (name != nullptr && name->parameter) {
     g.last_parameter_write.store(write.time, std::memory_order_relaxed);
   }
-  Event& event = append_write(trace, EventKind::Write, write, storage, name, write.version ? kBumped : 0);
+  Event& event =
+      append_write(trace, EventKind::Write, write, site, storage, name, write.version ? kBumped : 0);
   event.value = storage ? tensor.numel() * tensor.dtype().itemsize() : 0;
   event.version = write.version.value_or(compat::version_of(tensor));
 }
@@ -64,9 +66,10 @@ std::shared_ptr<Damage> hit(Trace* trace, Save& save, const Moment& write) {
     return nullptr;
   }
   if (trace != nullptr && !save.shadow && !std::exchange(save.overwrite_logged, true)) {
-    Event& event = append_write(*trace, EventKind::Overwrite, write, save.storage_key(), save.name.get(), 0);
+    Event& event =
+        append_write(*trace, EventKind::Overwrite, write, write.site.get(), save.storage, save.name.get(), 0);
     event.value = save.serial;
-    event.aux = trace->id_of(save.site.get());
+    event.aux = trace->id_of(save.site);
     event.version = save.version;
   }
   return damage_of(save);
@@ -77,7 +80,7 @@ void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_b
   std::vector<std::shared_ptr<Damage>> hits;
   with_log([&](Trace* trace) {
     if (trace != nullptr) {
-      log_write(*trace, write, tensor, false);
+      log_write(*trace, write, write.site.get(), tensor, false);
     }
     saves_by_counter.for_each(compat::counter_of(tensor), [&](Save& save) {
       if (auto damage = hit(trace, save, write)) {
@@ -90,12 +93,28 @@ void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_b
   }
 }
 
+// What nearly every bump is: made at a known site, to a tensor that nothing has saved. False if it is not.
+bool log_plain_bump(ThreadState& thread, Op* op, const c10::TensorImpl& tensor, uint64_t time) {
+  const Here here(thread);
+  const Moment write{
+      {}, op, compat::version_of(tensor), place_of(tensor, plain_storage(tensor)), thread.number, time};
+  std::unique_lock guard(g.lock);
+  Site* site = here.known();
+  if (g.sink == nullptr || site == nullptr || (site->flags & kCallsWait) ||
+      saves_by_counter.contains(compat::counter_of(tensor))) {
+    return false;
+  }
+  log_write(*g.sink, write, site, tensor, false);
+  end_log(guard);
+  return true;
+}
+
 }  // namespace
 
 Moment Write::moment(const c10::TensorImpl& tensor) {
   if (time_ == 0) {
     site_ = site_if_recording(thread_);
-    time_ = now_ns();
+    time_ = thread_.clock.now();
   }
   return write_moment(thread_, site_, &op_, tensor, time_);
 }
@@ -181,7 +200,7 @@ void Write::finish() {
       const Moment write = moment(tensor);
       with_log([&](Trace* trace) {
         if (trace != nullptr) {
-          log_write(*trace, write, tensor, !op_.collective && !target.hit);
+          log_write(*trace, write, write.site.get(), tensor, !op_.collective && !target.hit);
         }
       });
     }
@@ -240,9 +259,9 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
         saves_by_storage.erase(save.by_storage);
         save.exempt = save.exempt || !comparable;
         if (!save.exempt) {
-          save.storage = weak_storage(tensor);
+          save.storage = plain_storage(tensor);
           save.layout = *layout;
-          saves_by_storage.insert(save.by_storage, save.storage_key());
+          saves_by_storage.insert(save.by_storage, save.storage);
         }
       });
     }
@@ -266,10 +285,14 @@ void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
   if (seen) {
     *known = nullptr;
   }
-  SitePtr site = site_if_recording(thread);
-  const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : now_ns();
-  Moment write = write_moment(thread, std::move(site), seen ? thread.last_op : nullptr, tensor, time);
-  if (compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled()) [[unlikely]] {
+  const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : thread.clock.now();
+  Op* op = seen ? thread.last_op : nullptr;
+  const bool makes_node = compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled();
+  if (recording() && !makes_node && log_plain_bump(thread, op, tensor, time)) [[likely]] {
+    return;
+  }
+  Moment write = write_moment(thread, site_if_recording(thread), op, tensor, time);
+  if (makes_node) {
     note_view_write(write);
   }
   record_bump(std::move(write), tensor, version_before, seen);

@@ -5,13 +5,27 @@
 
 #include <atomic>
 
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#endif
+
 namespace vprof {
+
+// True only if the process has never had a second thread. glibc and libstdc++ then leave out atomic
+// instructions, and so can we.
+inline bool single_threaded() {
+#if __has_include(<sys/single_threaded.h>)
+  return __libc_single_threaded;
+#else
+  return false;
+#endif
+}
 
 // For sections of a few dozen nanoseconds, where a mutex would cost as much as the work.
 class SpinLock {
  public:
   void lock() {
-    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+    if (!single_threaded() && held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
       wait();
     }
   }

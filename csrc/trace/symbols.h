@@ -36,12 +36,13 @@ struct ModuleLabel {
 
 // A stack with its innermost running module. Keys hash the content, never an address.
 struct Site : c10::intrusive_ptr_target {
-  std::vector<std::shared_ptr<const Frame>> frames;
-  std::optional<ModuleLabel> module;
+  CachedId cached;
+  uint32_t holders = 0;  // saves that point here; counted under the recorder's lock, which spares an atomic
+  uint8_t flags = 0;
   uint64_t stack_key = 0;
   uint64_t key = 0;
-  uint8_t flags = 0;
-  CachedId cached;
+  std::vector<std::shared_ptr<const Frame>> frames;
+  std::optional<ModuleLabel> module;
 
   Json& add_module(Json& json) const;
 };

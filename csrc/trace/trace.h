@@ -4,23 +4,17 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <time.h>
 
 #include <functional>
 #include <mutex>
 #include <set>
 
+#include "trace/clock.h"
 #include "trace/file.h"
 #include "trace/spin_lock.h"
 #include "trace/symbols.h"
 
 namespace vprof {
-
-inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
-  timespec time;
-  clock_gettime(clock, &time);
-  return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec;
-}
 
 // Python's warnings could be filtered into errors, and that would stop training.
 void warn(const std::string& message);

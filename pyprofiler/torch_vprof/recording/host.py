@@ -1,7 +1,7 @@
 """What the C++ recorder asks of Python.
 
-Each call runs on a thread of its own while a thread of the program waits, possibly in the middle of an
-import. So nothing here may import, or take a lock that the program could hold.
+A thread of the program waits for each call, possibly in the middle of an import, and the call may run on
+another thread. So nothing here may import, or take a lock that the program could hold.
 """
 
 from collections.abc import Sequence

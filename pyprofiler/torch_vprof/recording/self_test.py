@@ -34,14 +34,30 @@ def _save_write_and_read() -> None:
         getattr(node, "_saved_result")  # noqa: B009
 
 
+def _in_a_mode() -> bool:
+    """Whether this thread's operators would be altered, or seen by the program."""
+    return bool(
+        not torch.is_grad_enabled()
+        or torch.is_inference_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or torch._C._get_tracing_state()
+    )
+
+
 def check_hooks(loaded: native.Native) -> None:
     trace = loaded.Trace(DEFAULT_MAX_BYTES)
-    # A new thread has none of the program's modes, and its own sequence numbers.
-    thread = threading.Thread(target=_save_write_and_read)
     loaded.record_to([trace], False, False)
     try:
-        thread.start()
-        thread.join()
+        if _in_a_mode():
+            # A new thread has none. Otherwise we start no thread: see csrc/recorder/host.h.
+            thread = threading.Thread(target=_save_write_and_read)
+            thread.start()
+            thread.join()
+        else:
+            _save_write_and_read()
     finally:
         loaded.record_to([], False, False)
     if missed := [name for kind, name in _EVENT_KINDS.items() if kind not in trace.buffered_kinds()]:

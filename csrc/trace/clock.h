@@ -1,0 +1,49 @@
+#pragma once
+
+#include <time.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace vprof {
+
+inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec;
+}
+
+// now_ns() for one thread's events, strictly increasing. The system's clock stalls the pipeline, so it is
+// read only every hundred microseconds or so, and the processor's counter fills in between. Starts out
+// zeroed.
+class EventClock {
+ public:
+  uint64_t now() {
+#if defined(__x86_64__)
+    const uint64_t ticks = __builtin_ia32_rdtsc();
+    const uint64_t since = ticks - anchor_ticks_;  // huge, and so harmless, if the counter went back
+    const uint64_t time = since < kTicksPerAnchor ? anchor_ns_ + (since * ns_per_tick_ >> 16) : anchor(ticks);
+#else
+    const uint64_t time = now_ns();
+#endif
+    return last_ = std::max(time, last_ + 1);
+  }
+
+ private:
+  static constexpr uint64_t kTicksPerAnchor = 1 << 18;
+
+  [[gnu::noinline]] uint64_t anchor(uint64_t ticks) {
+    const uint64_t time = now_ns();
+    const double rate = static_cast<double>(time - anchor_ns_) / static_cast<double>(ticks - anchor_ticks_);
+    ns_per_tick_ = static_cast<uint64_t>(std::min(rate, 1.0) * (1 << 16));
+    anchor_ticks_ = ticks;
+    return anchor_ns_ = time;
+  }
+
+  uint64_t anchor_ticks_;
+  uint64_t anchor_ns_;
+  uint64_t ns_per_tick_;  // times 2^16
+  uint64_t last_;
+};
+
+}  // namespace vprof
