@@ -114,10 +114,4 @@ inline void pause_tracing(bool paused) {
 #endif
 }
 
-// Null on a thread that runs no Python.
-inline RawFrame* top_frame() {
-  PyThreadState* thread = PyGILState_GetThisThreadState();
-  return thread ? top_frame(thread) : nullptr;
-}
-
 }  // namespace vprof::python

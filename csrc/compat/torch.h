@@ -62,6 +62,15 @@ auto& forward_grad(Saved& saved) {
   return saved.*member(ForwardGradSlot{});
 }
 
+// In libstdc++ and libc++ alike, a shared_ptr is the pointer followed by its control block's.
+template <typename T>
+void* control_block(const std::shared_ptr<T>& pointer) {
+  std::array<void*, 2> words;
+  static_assert(sizeof(pointer) == sizeof(words));
+  std::memcpy(words.data(), static_cast<const void*>(&pointer), sizeof(words));
+  return words[1];
+}
+
 // The version counter that a tensor shares with its views. Null for an inference tensor.
 inline auto* counter_of(const c10::TensorImpl& tensor) {
   return (tensor.version_counter().*member(Counter{})).get();

@@ -24,19 +24,22 @@ Redirect redirect(std::string_view prefix, bool required = true) {
           required};
 }
 
-void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output, bool is_inplace_on_view) {
+VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output,
+                              bool is_inplace_on_view) {
+  if (recording()) {
+    prefetch_for_save(*tensor.unsafeGetTensorImpl());
+  }
   original<construct_save>(self, tensor, is_output, is_inplace_on_view);
   if (recording()) {
     shielded([&] { on_save(*self, tensor); });
   }
 }
 
-at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
-  if (!recording() || compat::saved_nothing(*self)) {
-    return original<unpack_save>(self, std::move(saved_for));
-  }
+VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for);
+
+[[gnu::noinline]] at::Tensor unpack_and_check(const SavedVariable* self, compat::NodePtr& saved_for) {
   ThreadState& thread = this_thread();
-  if (thread.depth > 0 && compat::listing != nullptr) [[unlikely]] {
+  if (thread.depth > 0 && compat::listing != nullptr) {
     compat::listing->push_back(self);
     return {};
   }
@@ -52,19 +55,29 @@ at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
   return result;
 }
 
+at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
+  if (recording() && !compat::saved_nothing(*self)) {
+    ThreadState& thread = this_thread();
+    bool plain = false;
+    shielded([&] { plain = thread.depth == 0 && note_plain_read(thread, *self, save_of(*self)); });
+    if (!plain) [[unlikely]] {
+      return unpack_and_check(self, saved_for);
+    }
+  }
+  return original<unpack_save>(self, std::move(saved_for));
+}
+
 void register_hooks(SavedVariable* self, std::unique_ptr<torch::autograd::SavedVariableHooks>&& hooks) {
   on_late_hooks(*self);
   original<register_hooks>(self, std::move(hooks));
 }
 
-void release_save(SavedVariable* self) {
-  if (compat::forward_grad(*self).use_count() != 0) {
-    on_release(*self);
-  }
+VPROF_HOT void release_save(SavedVariable* self) {
+  on_release(*self);
   original<release_save>(self);
 }
 
-void bump_version(const at::Tensor& tensor) {
+VPROF_HOT void bump_version(const at::Tensor& tensor) {
   if (!watching() || !tensor.defined()) {
     return original<bump_version>(tensor);
   }
@@ -120,7 +133,7 @@ struct Evaluate;
 
 template <typename Task, typename... Rest>
 struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
-  static void call(Engine* self, Task task, Node* node, Rest... rest) {
+  VPROF_HOT static void call(Engine* self, Task task, Node* node, Rest... rest) {
     if (!recording()) {
       return original<call>(self, task, node, rest...);
     }

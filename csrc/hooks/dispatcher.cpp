@@ -88,11 +88,8 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
     return std::get<kIsOut ? kLast : 0>(std::forward_as_tuple(arguments...));
   }
 
-  [[gnu::noinline]] static Result watched(c10::DispatchKeySet keys, Arguments... arguments) {
+  VPROF_RARE static Result call_with_write(c10::DispatchKeySet keys, Arguments... arguments) {
     ThreadState& thread = this_thread();
-    if (thread.depth > 0) {
-      return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);
-    }
     Write write(thread, *op);
     shielded([&] { write.add(*target(arguments...).unsafeGetTensorImpl()); });
     Result result = [&]() -> Result {
@@ -104,8 +101,22 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
   }
 
   static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
-    return (watching() ? watched : Operator::redispatch)(keys & kBelowUs,
-                                                         std::forward<Arguments>(arguments)...);
+    keys = keys & kBelowUs;
+    ThreadState* thread = watching() ? &this_thread() : nullptr;
+    if (thread == nullptr || thread->depth > 0) {
+      return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);
+    }
+    const c10::TensorImpl& tensor = *target(arguments...).unsafeGetTensorImpl();
+    if (!is_plain_write(*op, tensor)) [[unlikely]] {
+      return call_with_write(keys, std::forward<Arguments>(arguments)...);
+    }
+    const uint32_t version = compat::version_of(tensor);
+    Result result = [&]() -> Result {
+      ScopedCount nested(thread->depth);
+      return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);
+    }();
+    finish_plain_write(*thread, *op, tensor, version);
+    return result;
   }
 
   static std::optional<torch::CppFunction> make_for(const c10::OperatorName& name, Op& described) {

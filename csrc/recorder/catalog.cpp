@@ -38,10 +38,10 @@ void adopt_names(const py::list& modules, const py::list& parameters, bool repla
     auto [object, name, model, parameter] =
         entry.cast<std::tuple<py::object, std::string, std::string, bool>>();
     if (const at::Tensor* tensor = compat::tensor_of(object.ptr()); tensor && tensor->defined()) {
-      name_tensor(*tensor->unsafeGetTensorImpl(), {name, model, parameter, {}}, replace);
+      name_tensor(*tensor->unsafeGetTensorImpl(), {{}, parameter, name, model}, replace);
     }
   }
-  forget_dead_names();
+  publish_names();
 }
 
 void search_heap(Ration& ration, std::span<PyObject* const> running) {

@@ -11,11 +11,11 @@ namespace vprof {
 extern std::atomic<int> waiting_checkpoints;
 
 // These need the lock.
-void note_checkpoint_save(Save& save, const Save* recomputing);
-void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout);
+VPROF_RARE void note_checkpoint_save(Save& save, const Save* recomputing);
+VPROF_RARE void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout);
 
 // These take the lock.
-void checkpoint_ended();
+VPROF_RARE void checkpoint_ended();
 void trim_shadows();
 
 // A non-reentrant checkpoint recomputes into new memory, and replays its writes there. These note and recall

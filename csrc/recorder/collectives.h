@@ -9,6 +9,6 @@ void note_collective(const c10::TensorImpl& output, const Moment& call);
 
 // On one of gloo's threads or in a call of wait(), gives `write` the site and operator of the collective that
 // has this output.
-void charge_to_collective(const c10::StorageImpl* storage, Moment& write);
+VPROF_RARE void charge_to_collective(const c10::StorageImpl* storage, Moment& write);
 
 }  // namespace vprof

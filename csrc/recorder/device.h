@@ -8,7 +8,7 @@
 
 namespace vprof {
 
-c10::Stream current_stream(c10::Device device);
+[[gnu::noinline]] c10::Stream current_stream(c10::Device device);
 
 // Asks for the stream only where the tensor is real: a fake one's device may not exist.
 inline Place place_of(const c10::TensorImpl& tensor, const c10::StorageImpl* plain) {

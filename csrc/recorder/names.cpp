@@ -23,16 +23,21 @@ struct NameOfCounter {
   NamedPtr name;
 };
 
-auto& storage_names = *new ska::flat_hash_map<const c10::StorageImpl*, NamesInStorage>;
+auto& storage_names = *new ska::flat_hash_map<const void*, NamesInStorage>;
 auto& counter_names = *new ska::flat_hash_map<const void*, NameOfCounter>;
 
-template <typename GetBytes>
-Named* find_name_lazily(const c10::StorageImpl* storage, const void* counter, GetBytes bytes) {
-  if (auto found = storage_names.find(storage); found != storage_names.end()) {
-    return found->second.holding(bytes());
-  }
-  auto found = counter_names.find(counter);
-  return found != counter_names.end() ? found->second.name.get() : nullptr;
+// The hot path's summary of both maps: a word for each hash of an address. It is empty, or the name that
+// fills the one storage with this hash, or kAskTheMaps.
+constexpr int kHintBits = 12;
+constexpr uintptr_t kAskTheMaps = 1;
+std::array<uintptr_t, 1 << kHintBits> hints;
+
+uintptr_t& hint_for(const void* address) {
+  return hints[reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15ull >> (64 - kHintBits)];
+}
+
+[[gnu::noinline]] Named* ask_the_maps(const c10::StorageImpl* storage, const c10::TensorImpl& tensor) {
+  return find_name(storage, storage ? TensorLayout(tensor) : TensorLayout(), compat::counter_of(tensor));
 }
 
 }  // namespace
@@ -46,6 +51,8 @@ void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace) {
   if (storage != nullptr) {
     named->layout.assign(tensor);
     named->bytes = named->layout.bytes();
+    const bool fills = named->bytes.begin == 0 && named->bytes.end >= static_cast<int64_t>(storage->nbytes());
+    named->fills = fills ? storage : nullptr;
   }
   std::lock_guard guard(g.lock);
   if (const void* counter = compat::counter_of(tensor);
@@ -60,12 +67,13 @@ void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace) {
     if (at == entry.names.end() || (*at)->bytes.begin != named->bytes.begin) {
       entry.names.insert(at, named);
     } else if (replace) {
+      hint_for(storage) = kAskTheMaps;
       *at = named;
     }
   }
 }
 
-void forget_dead_names() {
+void publish_names() {
   auto sweep = [](auto& map, auto is_dead) {
     for (auto entry = map.begin(); entry != map.end();) {
       entry = is_dead(entry->second) ? map.erase(entry) : std::next(entry);
@@ -74,18 +82,37 @@ void forget_dead_names() {
   std::lock_guard guard(g.lock);
   sweep(storage_names, [](const NamesInStorage& entry) { return entry.pin.expired(); });
   sweep(counter_names, [](const NameOfCounter& entry) { return entry.pin->expired(); });
+  hints = {};
+  for (const auto& [counter, entry] : counter_names) {
+    hint_for(counter) = kAskTheMaps;
+  }
+  for (const auto& [storage, entry] : storage_names) {
+    const Named* first = entry.names.front().get();
+    const bool alone = !hint_for(storage) && entry.names.size() == 1 && first->fills == storage;
+    hint_for(storage) = alone ? reinterpret_cast<uintptr_t>(first) : kAskTheMaps;
+  }
 }
 
 Named* find_name(const c10::StorageImpl* storage, const TensorLayout& layout, const void* counter) {
-  return find_name_lazily(storage, counter, [&] { return layout.bytes(); });
+  if (auto found = storage_names.find(storage); found != storage_names.end()) {
+    return found->second.holding(layout.bytes());
+  }
+  auto found = counter_names.find(counter);
+  return found != counter_names.end() ? found->second.name.get() : nullptr;
 }
 
 Named* find_name(const c10::StorageImpl* storage, const c10::TensorImpl& tensor) {
-  return find_name_lazily(storage, compat::counter_of(tensor), [&] {
-    const auto item = static_cast<int64_t>(tensor.dtype().itemsize());
-    const int64_t begin = tensor.storage_offset() * item;
-    return tensor.is_contiguous() ? Span{begin, begin + tensor.numel() * item} : TensorLayout(tensor).bytes();
-  });
+  const uintptr_t hint = storage ? hint_for(storage) : 0;
+  if (auto* name = reinterpret_cast<Named*>(hint); hint > kAskTheMaps && name->fills == storage) {
+    return name;
+  }
+  const bool ask = hint == kAskTheMaps || hint_for(compat::counter_of(tensor)) == kAskTheMaps;
+  return ask ? ask_the_maps(storage, tensor) : nullptr;
+}
+
+void prefetch_name(const c10::TensorImpl& tensor) {
+  __builtin_prefetch(&hint_for(compat::storage_of(tensor).unsafeGetStorageImpl()));
+  __builtin_prefetch(&hint_for(compat::counter_of(tensor)));
 }
 
 Named* find_steady_parameter(const c10::StorageImpl* storage, const TensorLayout& layout) {

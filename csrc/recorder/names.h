@@ -9,7 +9,11 @@
 
 namespace vprof {
 
-struct Named : TensorName, c10::intrusive_ptr_target {
+struct NamedHead : c10::intrusive_ptr_target {
+  const c10::StorageImpl* fills = nullptr;  // its storage, if it is the whole of it
+};
+
+struct alignas(64) Named : NamedHead, TensorName {
   TensorLayout layout;
   Span bytes;
   uint64_t shadowed_at = 0;  // see checkpoints.h
@@ -18,7 +22,7 @@ using NamedPtr = c10::intrusive_ptr<Named>;
 
 // These take the lock.
 void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace);
-void forget_dead_names();
+void publish_names();  // after name_tensor; also forgets the dead
 
 // These need the lock. `.data` shares only the storage, and `p.data = new` keeps only the counter.
 Named* find_name(const c10::StorageImpl* storage, const TensorLayout& layout, const void* counter);
@@ -26,5 +30,7 @@ Named* find_name(const c10::StorageImpl* storage, const c10::TensorImpl& tensor)
 // A parameter whose storage has never been freed and refilled, as FSDP's are.
 Named* find_steady_parameter(const c10::StorageImpl* storage, const TensorLayout& layout);
 void note_resized(const c10::StorageImpl* storage);
+
+void prefetch_name(const c10::TensorImpl& tensor);
 
 }  // namespace vprof

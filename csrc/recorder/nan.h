@@ -6,6 +6,6 @@
 namespace vprof {
 
 // Call just before the node runs.
-void watch_for_nan(Node& node);
+VPROF_RARE void watch_for_nan(Node& node);
 
 }  // namespace vprof

@@ -72,7 +72,7 @@ class NodeScope {
 
  private:
   // A device's thread may still be in a node when the backward call has already raised.
-  Pass* borrow(const Node* root);
+  [[gnu::noinline]] Pass* borrow(const Node* root);
 
   ThreadState& thread_;
   Pass* const pass_;

@@ -13,7 +13,7 @@ Node* reader(const ThreadState& thread) {
   return thread.unpacking > 0 ? nullptr : thread.node;
 }
 
-void log_read(ThreadState& thread, Save& save) {
+[[gnu::noinline]] VPROF_HOT void log_read(ThreadState& thread, Save& save) {
   const uint64_t time = thread.clock.now();
   with_log([&](Trace* trace) {
     save.overwrite_logged = false;
@@ -28,6 +28,12 @@ void log_read(ThreadState& thread, Save& save) {
       event.place = trace->id_of(save.place);
     }
   });
+}
+
+void mark_read(const ThreadState& thread, Save& save) {
+  // From here on the node may use its save as scratch memory.
+  save.consumed.store(!thread.keep_graph, std::memory_order_relaxed);
+  save.read_by.store(thread.pass ? thread.pass->id : 0, std::memory_order_relaxed);
 }
 
 // PyTorch is raising anyway, so here it costs nothing to wait for a device.
@@ -54,8 +60,8 @@ bool rewrites_its_saves(const Node* node) {
   return node != nullptr && node->name().find("Rnn") != std::string::npos;
 }
 
-[[gnu::noinline]] void check_values(ThreadState& thread, const SavedVariable& saved, Save& save,
-                                    const at::Tensor& result) {
+VPROF_RARE void check_values(ThreadState& thread, const SavedVariable& saved, Save& save,
+                             const at::Tensor& result) {
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   std::shared_ptr<Damage> damage;
   SaveExtras extras;
@@ -132,6 +138,19 @@ void keep_conflict(ThreadState& thread, Node* node, const SavedVariable& saved, 
   keep(evidence);
 }
 
+bool note_plain_read(ThreadState& thread, const SavedVariable& saved, Save* save) {
+  if (save == nullptr || thread.pass == nullptr || !compat::saved_data(saved).defined() || is_stale(saved) ||
+      save->damaged.load(std::memory_order_relaxed) || save->extras || save->counted_checkpoint ||
+      g.nan.load(std::memory_order_relaxed)) {
+    return false;
+  }
+  if (save->name) {
+    log_read(thread, *save);
+  }
+  mark_read(thread, *save);
+  return true;
+}
+
 void before_read(ThreadState& thread, const SavedVariable& saved, Save* save) {
   if (is_stale(saved)) [[unlikely]] {
     if (thread.pass != nullptr) {
@@ -156,20 +175,16 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, con
   if (damaged || save.extras) [[unlikely]] {
     check_values(thread, saved, save, result);
   }
-  // From here on the node may use its save as scratch memory.
-  save.consumed.store(!thread.keep_graph, std::memory_order_relaxed);
+  mark_read(thread, save);
   if (save.counted_checkpoint) [[unlikely]] {
     thread.checkpoint = &save;
   }
-  if (thread.pass != nullptr) {
-    save.read_by.store(thread.pass->id, std::memory_order_relaxed);
-    if (g.nan.load(std::memory_order_relaxed) && save.site) [[unlikely]] {
-      PassOutcome& outcome = *thread.pass->outcome;
-      outcome.scaled = outcome.scaled || (save.site->flags & kGradScaler);
-      std::lock_guard guard(g.lock);
-      outcome.last_saved = save.moment();
-      outcome.last_reader = thread.node;
-    }
+  if (g.nan.load(std::memory_order_relaxed) && thread.pass != nullptr && save.site != nullptr) {
+    PassOutcome& outcome = *thread.pass->outcome;
+    outcome.scaled = outcome.scaled || (save.site->flags & kGradScaler);
+    std::lock_guard guard(g.lock);
+    outcome.last_saved = save.moment();
+    outcome.last_reader = thread.node;
   }
 }
 

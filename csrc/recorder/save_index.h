@@ -18,7 +18,7 @@ struct Link {
 class SaveIndex {
  public:
   void insert(Link& link, const void* key) {
-    if (size_ >= buckets_.size()) [[unlikely]] {
+    if (4 * size_ >= buckets_.size()) [[unlikely]] {
       grow();
     }
     link.key = key;
@@ -39,8 +39,14 @@ class SaveIndex {
     }
   }
 
+  // Needs no lock: a stale address is as harmless as any other.
+  void prefetch(const void* key) const {
+    const uintptr_t address = table_.load(std::memory_order_relaxed) + sizeof(Link*) * index(key);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+  }
+
   bool contains(const void* key) {
-    Link* link = bucket(key);
+    Link* link = size_ ? bucket(key) : nullptr;
     while (link != nullptr && link->key != key) {
       link = link->next;
     }
@@ -71,9 +77,10 @@ class SaveIndex {
     g.links.store(g.links.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
   }
 
-  Link*& bucket(const void* key) {
-    return buckets_[reinterpret_cast<uintptr_t>(key) * 0x9E3779B97F4A7C15ull >> shift_];
+  size_t index(const void* key) const {
+    return reinterpret_cast<uintptr_t>(key) * 0x9E3779B97F4A7C15ull >> shift_.load(std::memory_order_relaxed);
   }
+  Link*& bucket(const void* key) { return buckets_[index(key)]; }
 
   void push(Link& link) {
     Link*& head = bucket(link.key);
@@ -85,17 +92,19 @@ class SaveIndex {
     head = &link;
   }
 
-  [[gnu::noinline]] void grow() {
+  VPROF_RARE void grow() {
     --shift_;
     for (Link* link : std::exchange(buckets_, std::vector<Link*>(2 * buckets_.size()))) {
       while (link != nullptr) {
         push(*std::exchange(link, link->next));
       }
     }
+    table_ = reinterpret_cast<uintptr_t>(buckets_.data());
   }
 
   std::vector<Link*> buckets_ = std::vector<Link*>(1024);
-  int shift_ = 64 - 10;
+  std::atomic<uintptr_t> table_ = reinterpret_cast<uintptr_t>(buckets_.data());
+  std::atomic<int> shift_ = 64 - 10;
   size_t size_ = 0;
 };
 

@@ -12,13 +12,14 @@ namespace {
 
 using ForwardGradPtr = std::shared_ptr<torch::autograd::ForwardGrad>;
 
-auto& save_pool = *new std::vector<Save*>;  // under g.lock
+Save* newest_save = nullptr;  // under g.lock
+Save* free_saves = nullptr;   // under g.lock
+std::atomic<const void*> tag_vtable{nullptr};
 
 // A SavedVariable is built as a temporary and moved, so its address identifies nothing. The tag is the
 // deleter of its fw_grad_ pointer, whose value stays as it was: it follows moves, and it learns of
 // destruction, the only release that Python Functions and dropped graphs give.
 struct Tag {
-  Save* save;
   ForwardGradPtr forward_grad;
 
   void operator()(torch::autograd::ForwardGrad*) { forward_grad.reset(); }
@@ -37,7 +38,7 @@ struct TagAllocator {
     static_assert(sizeof(T) <= sizeof(Save::tag));
     return reinterpret_cast<T*>(save->tag);
   }
-  void deallocate(T*, size_t) {
+  VPROF_HOT void deallocate(T*, size_t) {
     if (!save->released) {
       shielded([&] { note_destroyed(*save); });
     }
@@ -74,7 +75,53 @@ uint8_t index_save(Save& save, const SavedVariable& saved, const c10::TensorImpl
   return flags;
 }
 
-[[gnu::noinline]] void add_fingerprint(Save& save, const c10::Storage& storage) {
+template <size_t Lines>
+void prefetch_save(const Save* save) {
+#pragma GCC unroll 8
+  for (size_t line = 0; line < Lines; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(save) + 64 * line), 1);
+  }
+}
+
+// In slabs: lasting records strewn among a graph's short-lived blocks would slow malloc down for torch.
+VPROF_RARE void grow_pool() {
+  constexpr size_t kSlab = 1024;
+  Save* slab = new Save[kSlab];
+  for (size_t index = kSlab; index-- > 0;) {
+    slab[index].neighbour = std::exchange(free_saves, &slab[index]);
+  }
+}
+
+VPROF_RARE void before_first_save() {
+  open_files(true);
+  if (host::Gil gil; gil && recording()) {
+    search_for_parameters();
+  }
+}
+
+// Takes the lock. What it drops frees tensors, which must happen outside it.
+VPROF_RARE void drop_rare_parts(Save& save) {
+  std::shared_ptr<Damage> damage;
+  std::unique_ptr<SaveExtras> extras;
+  WeakStorage pin = no_storage();
+  std::lock_guard guard(g.lock);
+  damage = std::move(save.damage);
+  extras = std::move(save.extras);
+  pin.swap(save.pin);
+}
+
+// Needs the lock, and may let go of it for a moment. Once unlinked, a save gains nothing more.
+void retire_save(Save& save, std::unique_lock<SpinLock>& guard) {
+  unlink(save);
+  if (save.damage || save.extras || save.hooked || save.shadow) [[unlikely]] {
+    guard.unlock();
+    drop_rare_parts(save);
+    guard.lock();
+  }
+  save.storage = nullptr;
+}
+
+VPROF_RARE void add_fingerprint(Save& save, const c10::Storage& storage) {
   const Unobserved unobserved;
   const at::Tensor values = save.layout.view(storage);
   if (values.defined() && !may_be_capturing(values.device())) {
@@ -93,11 +140,15 @@ SaveIndex& saves_by_storage = *new SaveIndex;
 SaveIndex& saves_by_counter = *new SaveIndex;
 
 Save& allocate_save() {
-  if (save_pool.empty()) {
-    save_pool.push_back(new Save);
+  if (free_saves == nullptr) [[unlikely]] {
+    grow_pool();
   }
-  Save& save = *save_pool.back();
-  save_pool.pop_back();
+  Save& save = *std::exchange(free_saves, free_saves->neighbour);
+  prefetch_save<5>(free_saves);
+  save.neighbour = std::exchange(newest_save, &save);
+  static_cast<SaveFlags&>(save) = {};
+  save.site = save.freed_by = nullptr;
+  save.storage = nullptr;
   save.serial = g.last_serial.load(std::memory_order_relaxed) + 1;
   g.last_serial.store(save.serial, std::memory_order_relaxed);
   save.damaged.store(false, std::memory_order_relaxed);
@@ -125,18 +176,14 @@ const std::shared_ptr<Damage>& damage_of(Save& save) {
 void discard(Save& save) {
   const bool checkpoint = save.counted_checkpoint;
   {
-    std::shared_ptr<Damage> damage;  // these free tensors, so they die outside the lock
-    std::unique_ptr<SaveExtras> extras;
-    std::lock_guard guard(g.lock);
-    unlink(save);
-    damage = std::move(save.damage);
-    extras = std::move(save.extras);
+    std::unique_lock guard(g.lock);
+    if (!save.released) {
+      retire_save(save, guard);
+    }
+    save.name.reset();
     let_go(save.site);
     let_go(save.freed_by);
-    SaveFacts* facts = &save;
-    std::destroy_at(facts);
-    new (facts) SaveFacts;
-    save_pool.push_back(&save);
+    prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_saves, &save)));
   }
   if (checkpoint) [[unlikely]] {
     checkpoint_ended();
@@ -144,8 +191,12 @@ void discard(Save& save) {
 }
 
 Save* save_of(const SavedVariable& saved) {
-  const Tag* tag = std::get_deleter<Tag>(compat::forward_grad(saved));
-  return tag ? tag->save : nullptr;
+  // std::get_deleter would do, at the price of a virtual call. A tag's control block is the start of its
+  // Save.
+  void* block = compat::control_block(compat::forward_grad(saved));
+  return block && *static_cast<const void* const*>(block) == tag_vtable.load(std::memory_order_relaxed)
+             ? static_cast<Save*>(static_cast<SaveHead*>(block))
+             : nullptr;
 }
 
 void on_save(SavedVariable& saved, const at::Tensor& tensor) {
@@ -154,10 +205,7 @@ void on_save(SavedVariable& saved, const at::Tensor& tensor) {
     return;
   }
   if (g.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
-    open_files(true);
-    if (host::Gil gil; gil && recording()) {
-      search_for_parameters();
-    }
+    before_first_save();
   }
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const c10::StorageImpl* storage = plain_storage(impl);
@@ -180,7 +228,8 @@ void on_save(SavedVariable& saved, const at::Tensor& tensor) {
   Save& save = allocate_save();
   ForwardGradPtr& slot = compat::forward_grad(saved);
   auto* forward_grad = slot.get();
-  slot = ForwardGradPtr(forward_grad, Tag{&save, std::move(slot)}, TagAllocator<Save>(&save));
+  slot = ForwardGradPtr(forward_grad, Tag{std::move(slot)}, TagAllocator<Save>(&save));
+  tag_vtable.store(*reinterpret_cast<const void* const*>(save.tag), std::memory_order_relaxed);
   save.site = hold(site);
   save.time = time;
   save.place = place;
@@ -226,21 +275,16 @@ void on_release(SavedVariable& saved) {
     return;
   }
   const Pass* pass = this_thread().pass;
-  std::shared_ptr<Damage> damage;  // these free tensors, so they die outside the lock
-  std::unique_ptr<SaveExtras> extras;
-  std::lock_guard guard(g.lock);
-  unlink(*save);
-  save->released = true;
-  save->storage = nullptr;
-  if (save->hooked) {
-    save->pin.reset();
+  std::unique_lock guard(g.lock);
+  if (const Save* next = save->neighbour) {
+    prefetch_save<4>(next->neighbour);  // saves are never freed, so a stale neighbour is safe to follow
   }
+  retire_save(*save, guard);
+  save->released = true;
   if (pass != nullptr) {
     save->freed_by = hold(pass->call.site.get());
     save->freed_at = pass->call.time;
   }
-  damage = std::move(save->damage);
-  extras = std::move(save->extras);
 }
 
 }  // namespace vprof

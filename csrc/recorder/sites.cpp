@@ -1,5 +1,7 @@
 #include "recorder/sites.h"
 
+#include <sys/syscall.h>
+
 #include <algorithm>
 
 #include "recorder/catalog.h"
@@ -22,13 +24,13 @@ struct CachedSite {
 
   bool valid() {
     const uint64_t deaths = watched_deaths.load(std::memory_order_acquire);
-    if (valid_at != deaths) [[unlikely]] {
-      if (!std::ranges::all_of(*objects, [](const auto& object) { return object->alive.load(); })) {
-        return false;
-      }
-      valid_at = deaths;
-    }
-    return true;
+    return valid_at == deaths || revalidate(deaths);
+  }
+
+  VPROF_RARE bool revalidate(uint64_t deaths) {
+    const bool alive = std::ranges::all_of(*objects, [](const auto& object) { return object->alive.load(); });
+    valid_at = alive ? deaths : valid_at;
+    return alive;
   }
 };
 
@@ -40,12 +42,14 @@ struct AlreadyHashed {
 const PyObject* module_call_code = nullptr;
 auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;  // under g.lock
 size_t sweep_sites_at = 256;
+Site* last_site = nullptr;
 
 // Sites that have left the cache, until nothing refers to them.
 auto& retired_sites = *new std::vector<SitePtr>;  // under g.lock
 size_t sweep_retired_at = 256;
 
 void retire(SitePtr site) {
+  last_site = nullptr;
   if (retired_sites.size() >= sweep_retired_at) {
     std::erase_if(retired_sites,
                   [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
@@ -71,6 +75,12 @@ void cache_site(uint64_t hash, CachedSite entry) {
   if (SitePtr replaced = std::exchange(site_cache[hash], std::move(entry)).site) {
     retire(std::move(replaced));
   }
+}
+
+VPROF_RARE StackHasher* prepare_thread(ThreadState& thread, PyThreadState* python) {
+  thread_local StackHasher per_thread;  // a thread's Python frames are gone before this is
+  thread.main_python = syscall(SYS_gettid) == getpid() ? python : nullptr;
+  return thread.hasher = &per_thread;
 }
 
 struct Instruction {
@@ -128,7 +138,7 @@ void seal_site(Site& site) {
   site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
 }
 
-[[gnu::noinline]] SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const Site* prefix) {
+VPROF_RARE SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const Site* prefix) {
   host::Gil gil;
   if (!gil) {
     return {};
@@ -172,12 +182,10 @@ Here::Here(ThreadState& thread) {
   for (const Pass* pass = thread.pass; pass != nullptr && prefix_ == nullptr; pass = pass->outer.get()) {
     prefix_ = pass->call.thread == thread.number ? nullptr : pass->call.site.get();
   }
-  if (python::RawFrame* top = python::top_frame()) {
-    thread_local StackHasher per_thread;
-    StackHasher* hasher = &per_thread;
-    asm("" : "+r"(hasher));  // see this_thread()
-    hash_ = mix(hasher->hash(top, module_call_code), prefix_ ? prefix_->key : 0);
-    hasher_ = hasher;
+  PyThreadState* python = thread.main_python ? thread.main_python : PyGILState_GetThisThreadState();
+  if (python::RawFrame* top = python ? python::top_frame(python) : nullptr) {
+    hasher_ = thread.hasher ? thread.hasher : prepare_thread(thread, python);
+    hash_ = mix(hasher_->hash(top, module_call_code), prefix_ ? prefix_->key : 0);
   }
 }
 
@@ -186,7 +194,18 @@ Site* Here::known() const {
     return prefix_;
   }
   const auto cached = site_cache.find(hash_);
-  return cached != site_cache.end() && cached->second.valid() ? cached->second.site.get() : nullptr;
+  if (cached == site_cache.end() || !cached->second.valid()) [[unlikely]] {
+    return nullptr;
+  }
+  // Steps repeat, so the site that came next last time will come next again.
+  Site* site = cached->second.site.get();
+  if (Site* last = std::exchange(last_site, site)) {
+    last->followed_by[0] = site;
+    last->followed_by[1] = &*cached;
+  }
+  __builtin_prefetch(site->followed_by[0], 1);
+  __builtin_prefetch(site->followed_by[1]);
+  return site;
 }
 
 SitePtr Here::site() const {

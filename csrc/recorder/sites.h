@@ -11,8 +11,6 @@ void set_module_call(PyObject* code);
 // Called with the GIL at each new site, which is when a library may have been loaded.
 extern void (*on_new_site)();
 
-class StackHasher;
-
 // This thread's present stack. Make one without the lock. Its site is null on a thread with no Python frames,
 // outside backward.
 class Here {
@@ -22,7 +20,7 @@ class Here {
   // Needs the lock. Null for a stack that is new.
   Site* known() const;
   // Takes the lock, and for a new stack the GIL.
-  SitePtr site() const;
+  [[gnu::noinline]] SitePtr site() const;
 
  private:
   Site* prefix_ = nullptr;

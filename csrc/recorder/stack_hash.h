@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "compat/attributes.h"
 #include "compat/python.h"
 #include "trace/encoding.h"
 
@@ -21,7 +22,7 @@ class StackHasher {
     uint64_t hash;     // of this frame and all outside it
   };
 
-  uint64_t hash(python::RawFrame* top, const PyObject* module_call) {
+  [[gnu::noinline]] VPROF_HOT uint64_t hash(python::RawFrame* top, const PyObject* module_call) {
     size_t unchanged = 0;
     changed_.clear();
     for (python::RawFrame* frame = top; frame != nullptr; frame = python::caller(changed_.back())) {

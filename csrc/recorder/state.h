@@ -13,6 +13,7 @@ namespace vprof {
 
 struct Pass;
 struct Save;
+class StackHasher;
 
 // A writing operator. These live for ever.
 struct Op : OpName {
@@ -35,12 +36,15 @@ struct Moment {
 struct ThreadState {
   uint32_t number;
   EventClock clock;
-  int depth;      // inside a writing kernel, or inside the recorder itself
-  int unpacking;  // inside a saved-tensor unpack hook
+  StackHasher* hasher;
+  PyThreadState* main_python;  // on the main thread, where it lasts; others ask each time
+  int depth;                   // inside a writing kernel, or inside the recorder itself
+  int unpacking;               // inside a saved-tensor unpack hook
 
   // The last write, for the version bump that follows it.
   Op* last_op;
   uint64_t last_write_time;
+  size_t last_targets;
   std::array<const void*, 8> last_counters;
   // Saves up to this serial number predate the last operator that writes to its own saves.
   uint64_t older_saves;
@@ -101,7 +105,7 @@ class ScopedCount {
   int& count_;
 };
 
-void report_internal_error(const std::exception& error);
+VPROF_RARE void report_internal_error(const std::exception& error);
 
 // No failure of ours may reach the program. Not catch (...): that would swallow a thread's forced unwind.
 template <typename Work>
@@ -116,9 +120,9 @@ void shielded(Work&& work) {
 // Replaces the traces that are being recorded, outermost first. None stops recording.
 void set_traces(std::vector<std::shared_ptr<Trace>> traces);
 std::vector<std::shared_ptr<Trace>> current_traces();
-void flush_traces();
+VPROF_RARE void flush_traces();
 // Has the Python side open the files that are still missing. May take the GIL.
-void open_files(bool has_saved);
+VPROF_RARE void open_files(bool has_saved);
 void count_in_traces(uint64_t Status::* counter, uint64_t amount = 1);
 
 // Lets go of the lock after events were appended, and flushes the buffer if it is full.

@@ -73,6 +73,6 @@ struct TensorLayout {
 
 // Whether two layouts of one storage share a byte. Exact, but for patterns so irregular that the search gives
 // up and says yes.
-bool overlaps(const TensorLayout& one, const TensorLayout& other);
+[[gnu::noinline]] bool overlaps(const TensorLayout& one, const TensorLayout& other);
 
 }  // namespace vprof

@@ -75,7 +75,8 @@ std::shared_ptr<Damage> hit(Trace* trace, Save& save, const Moment& write) {
   return damage_of(save);
 }
 
-void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_before, bool seen) {
+[[gnu::noinline]] void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_before,
+                                   bool seen) {
   write.version = compat::version_of(tensor);
   std::vector<std::shared_ptr<Damage>> hits;
   with_log([&](Trace* trace) {
@@ -91,6 +92,23 @@ void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_b
   for (const auto& damage : hits) {
     damage->bumped(write, version_before, seen && plain_storage(tensor));
   }
+}
+
+VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
+                                  uint32_t before) {
+  shielded([&] {
+    SitePtr site = site_if_recording(thread);
+    record_bump(write_moment(thread, std::move(site), &op, tensor, thread.clock.now()), tensor, before, true);
+  });
+}
+
+[[gnu::noinline]] void record_any_bump(ThreadState& thread, Op* op, const c10::TensorImpl& tensor,
+                                       uint64_t time, uint32_t version_before, bool makes_node) {
+  Moment write = write_moment(thread, site_if_recording(thread), op, tensor, time);
+  if (makes_node) {
+    note_view_write(write);
+  }
+  record_bump(std::move(write), tensor, version_before, op != nullptr);
 }
 
 // What nearly every bump is: made at a known site, to a tensor that nothing has saved. False if it is not.
@@ -110,6 +128,26 @@ bool log_plain_bump(ThreadState& thread, Op* op, const c10::TensorImpl& tensor, 
 }
 
 }  // namespace
+
+[[gnu::noinline]] VPROF_HOT bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
+  prefetch_name(tensor);
+  if (op.metadata_only || g.links.load(std::memory_order_relaxed) == 0) {
+    return true;
+  }
+  std::lock_guard guard(g.lock);
+  return waiting_checkpoints.load(std::memory_order_relaxed) == 0 &&
+         !saves_by_storage.contains(compat::storage_of(tensor).unsafeGetStorageImpl());
+}
+
+void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor, uint32_t version_before) {
+  if (compat::version_of(tensor) != version_before) [[unlikely]] {
+    record_inner_bump(thread, op, tensor, version_before);
+  }
+  thread.last_op = &op;
+  thread.last_write_time = 0;
+  thread.last_counters[0] = compat::counter_of(tensor);
+  thread.last_targets = 1;
+}
 
 Moment Write::moment(const c10::TensorImpl& tensor) {
   if (time_ == 0) {
@@ -189,8 +227,7 @@ void Write::finish() {
       each.damage->after_write(compat::storage_of(*each.tensor), each.writer);
     }
   }
-  size_t remembered = 0;
-  thread_.last_counters = {};
+  thread_.last_targets = 0;
   for (const Target& target : targets_) {
     const c10::TensorImpl& tensor = *target.tensor;
     if (compat::version_of(tensor) != target.version) {
@@ -204,8 +241,8 @@ void Write::finish() {
         }
       });
     }
-    if (remembered < thread_.last_counters.size()) {
-      thread_.last_counters[remembered++] = compat::counter_of(tensor);
+    if (thread_.last_targets < thread_.last_counters.size()) {
+      thread_.last_counters[thread_.last_targets++] = compat::counter_of(tensor);
     }
   }
   thread_.last_op = &op_;
@@ -280,22 +317,18 @@ void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
   }
   // An operator's bump follows its kernel. Any other comes from mark_dirty, a custom operator or a compiled
   // graph.
-  const auto known = std::ranges::find(thread.last_counters, counter);
-  const bool seen = known != thread.last_counters.end();
+  const auto written = std::span(thread.last_counters).first(thread.last_targets);
+  const auto known = std::ranges::find(written, counter);
+  const bool seen = known != written.end();
   if (seen) {
     *known = nullptr;
   }
   const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : thread.clock.now();
   Op* op = seen ? thread.last_op : nullptr;
   const bool makes_node = compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled();
-  if (recording() && !makes_node && log_plain_bump(thread, op, tensor, time)) [[likely]] {
-    return;
+  if (!recording() || makes_node || !log_plain_bump(thread, op, tensor, time)) [[unlikely]] {
+    record_any_bump(thread, op, tensor, time, version_before, makes_node);
   }
-  Moment write = write_moment(thread, site_if_recording(thread), op, tensor, time);
-  if (makes_node) {
-    note_view_write(write);
-  }
-  record_bump(std::move(write), tensor, version_before, seen);
 }
 
 void on_resize(const c10::StorageImpl& storage, size_t new_bytes) {

@@ -5,6 +5,11 @@
 
 namespace vprof {
 
+// What nearly every write is: by an ordinary operator, to a storage in which nothing is saved. That needs no
+// Write, only a note for the version bump that follows.
+bool is_plain_write(const Op& op, const c10::TensorImpl& tensor);
+void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor, uint32_t version_before);
+
 // One call of a writing operator. The tensors must outlive it.
 class Write {
  public:
@@ -42,7 +47,7 @@ class Write {
     uint8_t writer;
   };
 
-  void announce(const c10::TensorImpl& tensor);
+  VPROF_RARE void announce(const c10::TensorImpl& tensor);
   void touch_saves(Target& target);
   Moment moment(const c10::TensorImpl& tensor);
 

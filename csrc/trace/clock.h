@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "compat/attributes.h"
+
 namespace vprof {
 
 inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
@@ -32,7 +34,7 @@ class EventClock {
  private:
   static constexpr uint64_t kTicksPerAnchor = 1 << 18;
 
-  [[gnu::noinline]] uint64_t anchor(uint64_t ticks) {
+  VPROF_RARE uint64_t anchor(uint64_t ticks) {
     const uint64_t time = now_ns();
     const double rate = static_cast<double>(time - anchor_ns_) / static_cast<double>(ticks - anchor_ticks_);
     ns_per_tick_ = static_cast<uint64_t>(std::min(rate, 1.0) * (1 << 16));

@@ -5,6 +5,8 @@
 
 #include <atomic>
 
+#include "compat/attributes.h"
+
 #if __has_include(<sys/single_threaded.h>)
 #include <sys/single_threaded.h>
 #endif
@@ -32,7 +34,7 @@ class SpinLock {
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
-  [[gnu::noinline]] void wait() {
+  VPROF_RARE void wait() {
     for (int tries = 0;
          held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire); ++tries) {
       if (tries > 1100) {

@@ -35,10 +35,11 @@ struct ModuleLabel {
 };
 
 // A stack with its innermost running module. Keys hash the content, never an address.
-struct Site : c10::intrusive_ptr_target {
+struct alignas(64) Site : c10::intrusive_ptr_target {
   CachedId cached;
   uint32_t holders = 0;  // saves that point here; counted under the recorder's lock, which spares an atomic
   uint8_t flags = 0;
+  const void* followed_by[2] = {};  // the next site and its cache entry, last time; only ever prefetched
   uint64_t stack_key = 0;
   uint64_t key = 0;
   std::vector<std::shared_ptr<const Frame>> frames;
@@ -50,10 +51,10 @@ using SitePtr = c10::intrusive_ptr<Site>;
 
 // A parameter or buffer. The name is empty for a parameter outside any module.
 struct TensorName {
+  CachedId cached;
+  bool parameter = false;
   std::string name;
   std::string model;
-  bool parameter = false;
-  CachedId cached;
 
   Json& add_to(Json& json) const;
 };

@@ -94,11 +94,11 @@ class Trace {
     bool dirty;
   };
 
-  uint32_t intern(const Site& site);
-  uint32_t intern(const TensorName& name);
-  uint32_t intern(const OpName& op);
-  uint16_t intern(const Place& place);
-  uint32_t counted(uint32_t id);
+  VPROF_RARE uint32_t intern(const Site& site);
+  VPROF_RARE uint32_t intern(const TensorName& name);
+  VPROF_RARE uint32_t intern(const OpName& op);
+  VPROF_RARE uint16_t intern(const Place& place);
+  VPROF_RARE uint32_t counted(uint32_t id);
   uint64_t evidence_quota(bool raised) const;
   void write_out();
   void guard_io(const std::function<void()>& io);
