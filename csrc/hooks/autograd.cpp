@@ -97,8 +97,8 @@ void set_data(const at::TensorBase* self, const at::TensorBase& values) {
 
 template <c10::DeviceType Device>
 void resize_storage(c10::StorageImpl* storage, size_t bytes) {
-  if (watching()) {
-    shielded([&] { on_resize(*storage, bytes); });
+  if (watching() && bytes < storage->nbytes()) {
+    shielded([&] { on_shrink(*storage, bytes); });
   }
   original<resize_storage<Device>>(storage, bytes);
 }

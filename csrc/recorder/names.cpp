@@ -28,7 +28,7 @@ auto& counter_names = *new ska::flat_hash_map<const void*, NameOfCounter>;
 
 // The hot path's summary of both maps: a word for each hash of an address. It is empty, or the name that
 // fills the one storage with this hash, or kAskTheMaps.
-constexpr int kHintBits = 12;
+constexpr int kHintBits = 13;
 constexpr uintptr_t kAskTheMaps = 1;
 std::array<uintptr_t, 1 << kHintBits> hints;
 
@@ -62,6 +62,7 @@ void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace) {
   if (storage != nullptr && named->bytes.begin < named->bytes.end) {
     auto& entry = storage_names[storage];
     entry.pin = weak_storage(tensor);
+    entry.resized |= static_cast<int64_t>(storage->nbytes()) < named->bytes.end;
     auto at =
         std::ranges::lower_bound(entry.names, named->bytes.begin, {}, [](auto& n) { return n->bytes.begin; });
     if (at == entry.names.end() || (*at)->bytes.begin != named->bytes.begin) {

@@ -23,7 +23,6 @@ void choose_sink() {
 
 }  // namespace
 
-Recorder& g = *new Recorder;
 constinit thread_local ThreadState thread_state{};
 
 void report_internal_error(const std::exception& error) {

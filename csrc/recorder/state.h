@@ -57,7 +57,7 @@ struct ThreadState {
   const Save* checkpoint;
 };
 
-struct Recorder {
+struct alignas(64) Recorder {
   SpinLock lock;
   std::atomic<bool> active{false};
   std::atomic<bool> nan{false};
@@ -74,7 +74,14 @@ struct Recorder {
   Trace* sink = nullptr;
 };
 
-extern Recorder& g;
+// Never destroyed, and at a fixed address, which spares the hot path a load.
+union Undying {
+  constexpr Undying() : recorder() {}
+  ~Undying() {}
+  Recorder recorder;
+};
+inline constinit Undying undying;
+inline constexpr Recorder& g = undying.recorder;
 extern constinit thread_local ThreadState thread_state;
 
 inline bool recording() {
@@ -86,7 +93,7 @@ inline bool watching() {
   return recording() || g.links.load(std::memory_order_relaxed) != 0;
 }
 
-inline ThreadState& this_thread() {
+[[gnu::always_inline]] inline ThreadState& this_thread() {
   ThreadState* thread = &thread_state;
   asm("" : "+r"(thread));  // or the compiler looks the address up again at each use
   if (thread->number == 0) [[unlikely]] {

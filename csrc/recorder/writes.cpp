@@ -331,12 +331,11 @@ void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
   }
 }
 
-void on_resize(const c10::StorageImpl& storage, size_t new_bytes) {
+void on_shrink(const c10::StorageImpl& storage, size_t new_bytes) {
   std::lock_guard guard(g.lock);
   note_resized(&storage);
-  const size_t kept = std::min(new_bytes, storage.nbytes());
   saves_by_storage.for_each(&storage, [&](Save& save) {
-    if (save.layout.bytes().end > static_cast<int64_t>(kept)) {
+    if (save.layout.bytes().end > static_cast<int64_t>(new_bytes)) {
       save.exempt = true;
       saves_by_storage.erase(save.by_storage);
     }

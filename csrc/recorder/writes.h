@@ -61,7 +61,7 @@ class Write {
 
 void on_bump(const c10::TensorImpl& tensor, uint32_t version_before);
 
-// The storage is being freed or refilled on purpose, as FSDP does with parameters that backward will need.
-void on_resize(const c10::StorageImpl& storage, size_t new_bytes);
+// The storage is being freed on purpose, as FSDP does with parameters that backward will need.
+void on_shrink(const c10::StorageImpl& storage, size_t new_bytes);
 
 }  // namespace vprof
