@@ -160,9 +160,7 @@ def main(
     output: Path | None,
 ) -> None:
     subprocess.run([sys.executable, "-m", "torch_vprof", "build"], check=True, stdout=subprocess.DEVNULL)
-    print(
-        f"{'step':14}{'tool':16}{'ratio':>7}  {'pairs':14}{'plain ms':>9}{'peak MiB':>16}{'trace B/step':>14}"
-    )
+    print(f"{'step':14}{'tool':16}{'ratio':>7}  {'pairs':14}{'plain ms':>9}{'peak MiB':>16}{'B/step':>14}")
     results = []
     for workload in workloads or WORKLOADS:
         for tool in tools or TOOLS:

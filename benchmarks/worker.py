@@ -1,4 +1,4 @@
-"""One process of overhead.py. For each number that it reads, it runs that many steps and prints their time."""
+"""One process of overhead.py. For each number that it reads, it times that many steps."""
 
 import contextlib
 import gc

@@ -4,6 +4,7 @@
 
 #include "hooks/hooks.h"
 #include "recorder/catalog.h"
+#include "recorder/checkpoints.h"
 #include "recorder/evidence.h"
 #include "recorder/fork.h"
 #include "recorder/sites.h"
@@ -24,6 +25,9 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
 
 std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
   renew_searches();
+  if (!recording()) {
+    checkpoint_ended(std::nullopt);  // graphs left over from another recording should cost this one no copies
+  }
   return std::make_shared<Trace>(g.lock, max_bytes);
 }
 

@@ -6,6 +6,8 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import pytest
 
+pytest.register_assert_rewrite("harness", "judge", "twin")
+
 
 def pytest_sessionstart(session):
     """Compile once, before any test with a time limit or a look at standard error needs the recorder."""

@@ -23,7 +23,11 @@ TRANSFORMERS = [
         {"d_model": 16, "d_ff": 32, "num_layers": 2, "vocab_size": 50, "decoder_start_token_id": 0},
     ),
     ("ViTForImageClassification", "ViTConfig", IMAGE),
-    ("SwinForImageClassification", "SwinConfig", {"embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 4, "image_size": 32}),
+    (
+        "SwinForImageClassification",
+        "SwinConfig",
+        {"embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 4, "image_size": 32},
+    ),
     ("ResNetForImageClassification", "ResNetConfig", {"hidden_sizes": [8, 16], "depths": [1, 1]}),
     ("ConvNextForImageClassification", "ConvNextConfig", {"hidden_sizes": [8] * 4, "depths": [1] * 4}),
     ("MobileNetV2ForImageClassification", "MobileNetV2Config", {"depth_multiplier": 0.25}),

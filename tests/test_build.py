@@ -32,7 +32,7 @@ def test_a_missing_compiler_has_a_remedy_and_stops_no_training(tmp_path):
     ("change", "words"),
     [
         (
-            "import sysconfig; sysconfig._INSTALL_SCHEMES[sysconfig.get_default_scheme()]['include'] = '/none'",
+            "import sysconfig as s\nfor paths in s._INSTALL_SCHEMES.values(): paths['include'] = '/none'",
             "-dev",
         ),
         ("import torch; torch.__version__ = '2.9.1'", "Install torch 2.10 or later"),

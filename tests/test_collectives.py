@@ -1,4 +1,4 @@
-"""Every c10d operator that gloo has: writers are found on the ranks where they write, and readers cost nothing."""
+"""gloo's collectives: writers are found on the ranks where they write, and readers cost nothing."""
 
 import pytest
 

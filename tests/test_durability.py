@@ -204,7 +204,8 @@ def test_forks_and_data_loader_workers_leave_no_mark(tmp_path):
 
         if __name__ == "__main__":
             for method in ("fork", "spawn"):
-                assert len(list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method))) == 4
+                loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method)
+                assert len(list(loader)) == 4
             held = torch.ones(3, requires_grad=True).exp()
             if os.fork() == 0:
                 held.data.add_(1)

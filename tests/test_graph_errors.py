@@ -195,8 +195,8 @@ def test_overflow_under_a_grad_scaler_is_no_finding(nan_recording):
 def test_a_real_nan_under_a_grad_scaler_is_found(nan_recording):
     class Root(nn.Module):
         def forward(self, x):
-            return (-x.float().abs()).sqrt().nan_to_num()  # [root]
+            return torch.where(x > 0, x.sqrt(), 0) / 1000  # [root]
 
     with nan_recording:
-        train_with_scaler(nn.Sequential(nn.Linear(3, 4), Root()), 3)
+        train_with_scaler(nn.Sequential(nn.Linear(3, 4), Root()), 1)
     assert [pair[:2] for pair in pairs(nan_recording)] == [("nan", "root")]

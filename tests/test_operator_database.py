@@ -1,5 +1,6 @@
 """PyTorch is the judge: over all its differentiable operators, there is a conflict exactly when it raises."""
 
+import re
 import warnings
 from itertools import islice
 
@@ -34,7 +35,8 @@ def backward_raises(results):
     try:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
+        # For a saved view of a chunk, PyTorch words its refusal otherwise.
+        if not re.search("modified by an inplace operation|has been modified inplace", str(error)):
             raise
         return True
     return False

@@ -1,4 +1,4 @@
-"""Random programs of operators, views, detaches, writes and partial backward passes, with independent judges."""
+"""Random programs of operators, views, detaches, writes and partial backward passes, judged by a twin."""
 
 import itertools
 import random
@@ -72,7 +72,7 @@ class Machine:
             torch.autograd.backward(roots, [weights] * len(roots), retain_graph=True, inputs=inputs)
 
     def run(self, lines, name, after_each=lambda: None):
-        for self.line, text in enumerate(lines, 1):  # noqa: B020
+        for self.line, text in enumerate(lines, 1):
             exec(compile("\n" * (self.line - 1) + text, name, "exec"), self.scope)
             after_each()
 
@@ -81,7 +81,7 @@ class Machine:
 
 
 class Oracle(Machine):
-    """Runs a program under hooks that keep a copy of each save, and watches the originals after every line."""
+    """Runs a program under hooks that keep a copy of each save, and looks at the originals each line."""
 
     def __init__(self, seed):
         super().__init__(seed)

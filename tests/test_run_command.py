@@ -51,15 +51,22 @@ def test_a_program_that_records_by_itself_keeps_its_own_trace(tmp_path):
     assert len(analyze_json(tmp_path, "traces")["findings"]) == 1
 
 
-def test_a_signal_reaches_the_command_and_its_death_is_passed_on(tmp_path):
-    command = [*VPROF, "run", sys.executable, "-uc", "import time; time.sleep(0.3); print(); time.sleep(60)"]
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_reaches_the_command_and_its_death_is_passed_on(number, tmp_path):
+    command = [
+        *VPROF,
+        "run",
+        sys.executable,
+        "-uc",
+        "import time; time.sleep(0.3); print(); time.sleep(60); print(1)",
+    ]
     with subprocess.Popen(
         command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:
         process.stdout.readline()
-        process.terminate()
+        process.send_signal(number)
         assert process.stdout.read() == b""
-    assert process.returncode == -signal.SIGTERM
+    assert process.returncode == -number
 
 
 @pytest.mark.parametrize(

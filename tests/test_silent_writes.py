@@ -143,6 +143,47 @@ def test_a_parameter_that_changes_before_its_recomputation(reentrant, recording)
     assert only_finding(recording)["tensors"][0]["name"] == "weight"
 
 
+def test_a_reentrant_checkpoint_follows_buffers_and_parts_of_parameters(recording):
+    layer = nn.Linear(3, 4)
+    layer.register_buffer("scale", torch.ones(2))
+
+    def block(x):
+        x = x @ layer.weight[:2].T  # [part]
+        return x * layer.scale  # [buffer]
+
+    with recording:
+        harmless = checkpoint(block, leaf(2, 3), use_reentrant=True)
+        layer.weight.data[3] = 0.5
+        harmless.sum().backward()
+        assert pairs(recording) == set()
+        output = checkpoint(block, leaf(2, 3), use_reentrant=True)
+        layer.weight.data.mul_(2)  # [weight]
+        layer.scale.add_(1)  # [scale]
+        output.sum().backward()
+    assert pairs(recording) == {("silent", "part", "weight"), ("silent", "buffer", "scale")}
+
+
+def test_a_graph_that_is_rarely_read_is_still_checked(recording):
+    with recording:
+        for step in range(8):
+            x = leaf(3)
+            loss = x.sin().sum()  # [sin]
+            x.data.mul_(2).add_(1)  # [write]
+            if step == 6:
+                loss.backward()
+            x.detach().add_(1)
+    assert pairs(recording) == {("silent", "sin", "write")}
+
+
+def test_a_bump_after_many_silent_writes_is_still_blamed(recording):
+    with pytest.raises(RuntimeError), recording:
+        result = leaf(50).exp()  # [exp]
+        for index in range(50):
+            result.data[index] = 0
+        result.add_(1).sum().backward()  # [add]
+    assert pairs(recording) == {("conflict", "exp", "add")}
+
+
 def test_only_the_save_before_a_replayed_write_is_reported(recording):
     def block(x):
         gate = x.sigmoid()  # [before]

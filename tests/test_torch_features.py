@@ -57,7 +57,8 @@ def test_loading_and_starting_the_recorder_recompile_nothing(tmp_path):
     source = """
         import torch, torch_vprof
         torch._dynamo.config.error_on_recompile = True
-        model = torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(True)), backend="aot_eager")
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(True))
+        model = torch.compile(model, backend="aot_eager")
         model(torch.ones(2)).sum().backward()
         frames = dict(torch._dynamo.utils.counters["frames"])
         with torch_vprof.record():
@@ -101,6 +102,13 @@ def test_func_transforms(recording):
         return [torch.func.vmap(torch.func.grad(function))(x), torch.func.hessian(function)(x[0]), functional]
 
     assert_unchanged(recording, program)
+
+
+def test_a_write_under_a_func_transform_has_its_operator(recording):
+    with pytest.raises(RuntimeError), recording:
+        torch.func.grad(lambda x: x.exp().mul_(2).sum())(torch.ones(3))
+    finding = only_finding(recording)
+    assert (finding["cause"], finding["write"]["op"]) == ("inplace_operator", "aten::mul_")
 
 
 def test_forward_over_reverse_ad(recording):
@@ -162,7 +170,9 @@ WRAPPERS = [
     fsdp2,
     lambda model: fsdp2(model, CheckpointImpl.REENTRANT),
     lambda model: fsdp2(model, CheckpointImpl.NO_REENTRANT),
-    lambda model: FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), device_id=torch.device("cpu")),
+    lambda model: FullyShardedDataParallel(
+        model, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), device_id=torch.device("cpu")
+    ),
     lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}),
 ]
 

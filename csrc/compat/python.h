@@ -8,15 +8,15 @@
 #error "torch_vprof records on CPython 3.10 to 3.14 with the GIL"
 #endif
 
+#define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe_structs.h>
 #elif PY_VERSION_HEX >= 0x030B0000
-#define Py_BUILD_CORE
 #include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
 #else
 #include <frameobject.h>
 #endif
+#undef Py_BUILD_CORE
 
 #include <bit>
 #include <cstdint>

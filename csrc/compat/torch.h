@@ -42,6 +42,8 @@ VPROF_EXPOSE(ForwardGradSlot, &SavedVariable::fw_grad_);
 VPROF_EXPOSE(Counter, &c10::VariableVersion::version_counter_);
 VPROF_EXPOSE(NodeMutex, &Node::mutex_);
 VPROF_EXPOSE(SizesPolicy, &c10::TensorImpl::matches_policy);
+VPROF_EXPOSE(StrongCount, &c10::intrusive_ptr_target::refcount);
+VPROF_EXPOSE(WeakCount, &c10::intrusive_ptr_target::weakcount);
 VPROF_EXPOSE(TensorDevice, &c10::TensorImpl::device_opt_);
 VPROF_EXPOSE(TensorStorage, &c10::TensorImpl::storage_);
 
@@ -95,6 +97,22 @@ inline std::optional<c10::Device> device_of(const c10::TensorImpl& tensor) {
 
 inline const c10::Storage& storage_of(const c10::TensorImpl& tensor) {
   return tensor.*member(TensorStorage{});
+}
+
+// Whether there is just one reference to the tensor, and none but the tensor's to its storage, not even weak.
+inline bool is_unshared(const c10::TensorImpl& tensor) {
+  auto only_one = [](const c10::intrusive_ptr_target* target) {
+    return target != nullptr && (target->*member(StrongCount{}))(std::memory_order_relaxed) == 1 &&
+           (target->*member(WeakCount{}))(std::memory_order_relaxed) == 1;
+  };
+  return only_one(&tensor) && only_one(storage_of(tensor).unsafeGetStorageImpl());
+}
+
+inline bool wraps_another(const c10::TensorImpl& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers(
+      {Key::Python, Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
+  return (tensor.key_set().raw_repr() & kWrappers.raw_repr()) != 0;
 }
 
 // False where sizes are symbolic, ragged or computed by Python.

@@ -61,6 +61,7 @@ Writer* Writer::describe(const c10::OperatorHandle& handle) {
   }
   writer->op.name = name;
   writer->op.collective = collective;
+  writer->op.batch_norm = batch_norm;
   writer->op.unversioned = collective || batch_norm || name.starts_with("aten::_fused_");
   writer->op.metadata_only = handle.hasTag(at::Tag::inplace_view);
   return writer->written_.empty() ? nullptr : writer.release();

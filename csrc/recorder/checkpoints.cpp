@@ -1,6 +1,7 @@
 #include "recorder/checkpoints.h"
 
 #include <deque>
+#include <set>
 
 namespace vprof {
 namespace {
@@ -10,7 +11,7 @@ constexpr size_t kMostShadows = 4096;
 // Under g.lock.
 auto& shadows = *new std::deque<Save*>;
 auto& replayed_storages = *new std::unordered_map<const c10::StorageImpl*, WeakStorage>;
-uint64_t newest_checkpoint = 0;
+auto& waiting_serials = *new std::set<uint64_t>;
 
 void drop_shadows_beyond(size_t count) {
   for (;;) {
@@ -27,13 +28,13 @@ void drop_shadows_beyond(size_t count) {
 
 }  // namespace
 
-std::atomic<int> waiting_checkpoints{0};
+std::atomic<bool> checkpoints_wait{false};
 
 void note_checkpoint_save(Save& save, const Save* recomputing) {
   if (save.site && (save.site->flags & kReentrantCheckpoint)) {
     save.counted_checkpoint = true;
-    newest_checkpoint = save.serial;
-    ++waiting_checkpoints;
+    waiting_serials.insert(save.serial);
+    checkpoints_wait = true;
   }
   if (recomputing == nullptr || !save.has_storage()) {
     return;
@@ -46,16 +47,17 @@ void note_checkpoint_save(Save& save, const Save* recomputing) {
       first = *shadow;
     }
   }
-  // A shadow covers the whole parameter, and so says nothing sure about a part of it.
-  if (first != nullptr && first->layout.elements() == save.layout.elements()) {
-    save.extras = std::make_unique<SaveExtras>(SaveExtras{{}, first->damage, recomputing->moment()});
+  if (first != nullptr) {
+    const int64_t whole = first->layout.elements();
+    save.extras = std::make_unique<SaveExtras>(
+        SaveExtras{{}, first->damage, recomputing->moment(), whole == save.layout.elements() ? 0 : whole});
   }
 }
 
 void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout) {
   const c10::StorageImpl* storage = plain_storage(written);
-  Named* name = find_steady_parameter(storage, layout);
-  if (name == nullptr || name->shadowed_at > newest_checkpoint) {
+  Named* name = find_steady_name(storage, layout);
+  if (name == nullptr || name->shadowed_at > *waiting_serials.rbegin()) {
     return;
   }
   Save& shadow = allocate_save();
@@ -68,8 +70,13 @@ void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout) {
   shadows.push_back(&shadow);
 }
 
-void checkpoint_ended() {
-  if (--waiting_checkpoints == 0) {
+void checkpoint_ended(std::optional<uint64_t> serial) {
+  {
+    std::lock_guard guard(g.lock);
+    serial ? void(waiting_serials.erase(*serial)) : waiting_serials.clear();
+    checkpoints_wait = !waiting_serials.empty();
+  }
+  if (!checkpoints_wait) {
     drop_shadows_beyond(0);
   }
 }

@@ -1,5 +1,6 @@
 #include "recorder/damage.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "recorder/device.h"
@@ -15,12 +16,24 @@ constexpr int kMostWrites = 8192;
 
 // Some healthy programs overwrite live saves at every step: a step after retain_graph, a pack hook that
 // copies. Once copies for a pair of places have twice been of no use, no more are made, until one is missed.
+// Where a finding could hang on them they are still made, but lean: without following which write changed
+// what.
 constexpr int kWastedCopiesAllowed = 2;
 constexpr size_t kMostPairs = 1 << 16;
-auto& wasted_copies = *new ska::flat_hash_map<uint64_t, int>;  // under g.lock
+struct Waste {
+  int dispensable = 0;
+  int unread = 0;
+};
+auto& wasted_copies = *new ska::flat_hash_map<uint64_t, Waste>;  // under g.lock
 
 // Snapshots that no longer follow writes, oldest first. They give way when the budget is spent.
 auto& evictable = *new std::deque<std::weak_ptr<Damage>>;  // under g.lock
+
+bool same_line(const Site* one, const Site* other) {
+  return one != nullptr && other != nullptr &&
+         std::ranges::equal(one->frames, other->frames,
+                            [](auto& a, auto& b) { return a->line_key == b->line_key; });
+}
 
 }  // namespace
 
@@ -33,13 +46,15 @@ Damage::~Damage() {
 
 void Damage::drop_snapshot() {
   // After a bump PyTorch would have raised, so the copy could only have refined the advice.
-  const bool dispensable = harmless_ || bump_ || kind_ == Kind::Shadow;
-  if (snapshot_ && dispensable && !needed_) {
+  const bool bumped_at_once = bump_ && bump_->time == first_write_time_;
+  if (snapshot_ && !needed_) {
     std::lock_guard guard(g.lock);
     if (wasted_copies.size() >= kMostPairs) {
       wasted_copies.clear();
     }
-    ++wasted_copies[pair_key_];
+    Waste& waste = wasted_copies[pair_key_];
+    int& count = harmless_ || bumped_at_once || kind_ == Kind::Shadow ? waste.dispensable : waste.unread;
+    count = std::min(count + 1, kWastedCopiesAllowed);
   }
   snapshot_.reset();
 }
@@ -63,7 +78,9 @@ bool Damage::evict_one() {
 }
 
 void Damage::finish() {
-  finished_ = true;
+  if (finished_.exchange(true)) {
+    return;
+  }
   all_seen_ = false;
   if (snapshot_) {
     std::lock_guard guard(g.lock);
@@ -78,11 +95,14 @@ bool Damage::take_snapshot(const at::Tensor& values, const Moment& write) {
   pair_key_ = mix(site_key_, write.site ? write.site->stack_key : 0);
   {
     std::lock_guard guard(g.lock);
-    if (auto wasted = wasted_copies.find(pair_key_);
-        wasted != wasted_copies.end() && wasted->second >= kWastedCopiesAllowed) {
-      return false;
+    if (auto wasted = wasted_copies.find(pair_key_); wasted != wasted_copies.end()) {
+      if (wasted->second.dispensable >= kWastedCopiesAllowed) {
+        return false;
+      }
+      lean_ = wasted->second.unread >= kWastedCopiesAllowed;
     }
   }
+  first_write_time_ = write.time;
   while (!Snapshot::fits_budget(values)) {
     if (values.nbytes() > static_cast<size_t>(copy_budget) || !evict_one()) {
       return false;
@@ -102,6 +122,9 @@ void Damage::remember(const Moment& write) {
 
 uint8_t Damage::before_write(const c10::Storage& storage, const Moment& write) {
   std::lock_guard guard(mutex_);
+  if (finished_) {
+    return 0;
+  }
   remember(write);
   const bool first = !std::exchange(overlapped_, true);
   if (++writes_ > kMostWrites || writes_while_changed_ > kMostWritesWhileChanged ||
@@ -116,13 +139,24 @@ uint8_t Damage::before_write(const c10::Storage& storage, const Moment& write) {
       snapshot_.reset();
     } else if (first) {
       take_snapshot(values, write);
-    } else if (snapshot_) {
+    } else if (snapshot_ && !lean_) {
       snapshot_->charge(values, running_writer_);
     }
   } catch (const std::exception&) {
     snapshot_.reset();  // out of memory, or a dtype that cannot be compared: the read counts as unchecked
   }
   if (!snapshot_) {
+    ++writes_while_changed_;
+    return 0;
+  }
+  if (lean_) {
+    // Whatever has changed at the read is this write's doing, unless another line has written too.
+    if (first) {
+      writers_.push_back(write);
+      running_writer_ = 1;
+    } else if (!same_line(write.site.get(), writers_.front().site.get())) {
+      running_writer_ = Snapshot::kUnknownWriter;
+    }
     ++writes_while_changed_;
     return 0;
   }
@@ -177,6 +211,7 @@ void Damage::bumped(const Moment& write, uint32_t version_before, bool seen) {
   } else if (++bumps_while_stale_ >= kMostStaleBumps) {
     drop_snapshot();
     finish();
+    doomed_ = true;
   }
 }
 

@@ -40,8 +40,10 @@ class Damage : public std::enable_shared_from_this<Damage> {
   Moment first_bump() const;
   std::vector<Moment> writes_after(uint64_t time) const;
 
-  // No later write can alter the outcome, or there have been too many to follow.
+  // There have been too many writes to follow their values.
   bool finished() const { return finished_.load(std::memory_order_relaxed); }
+  // The version has left the saved one far behind, so no later write can alter the outcome.
+  bool doomed() const { return doomed_.load(std::memory_order_relaxed); }
 
  private:
   void remember(const Moment& write);
@@ -55,6 +57,7 @@ class Damage : public std::enable_shared_from_this<Damage> {
   const uint32_t saved_version_;
   const uint64_t site_key_;
   std::atomic<bool> finished_{false};
+  std::atomic<bool> doomed_{false};
 
   mutable std::mutex mutex_;
   TensorLayout layout_;
@@ -64,6 +67,8 @@ class Damage : public std::enable_shared_from_this<Damage> {
   std::vector<Moment> writers_;
   uint8_t running_writer_ = Snapshot::kUnknownWriter;  // who is charged with changes made between calls
   uint64_t pair_key_ = 0;
+  uint64_t first_write_time_ = 0;
+  bool lean_ = false;
   int writes_ = 0;
   int writes_while_changed_ = 0;
   int bumps_while_stale_ = 0;

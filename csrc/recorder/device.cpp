@@ -32,7 +32,9 @@ bool may_be_capturing(c10::Device device) {
   }
   const c10::Stream stream = current_stream(device);
   int status = 0;
-  return is_capturing(native_handle(&stream), &status) != 0 || status != 0;
+  // The default stream cannot be captured, and asking about it needs a context that this thread may lack.
+  void* handle = native_handle(&stream);
+  return handle != nullptr && (is_capturing(handle, &status) != 0 || status != 0);
 }
 
 }  // namespace vprof

@@ -145,7 +145,14 @@ void decide(Undecided& item) {
     return;
   }
   Evidence& evidence = item.evidence;
-  evidence.set_difference(difference);
+  if (evidence.part_of == 0) {
+    evidence.set_difference(difference);
+  } else if (difference.changed == evidence.part_of) {
+    evidence.values = "changed";
+    evidence.changed = evidence.elements = evidence.subject->layout.elements();
+  } else {
+    return count_in_traces(&Status::unchecked);  // the change may lie in another part
+  }
   if (difference.first_writer >= 1 && difference.first_writer <= item.writers.size()) {
     evidence.write = item.writers[difference.first_writer - 1];
     evidence.later = item.damage->writes_after(evidence.write.time);

@@ -32,6 +32,7 @@ struct Evidence {
   const char* values = "unknown";
   std::optional<int64_t> changed, elements;
   std::optional<double> largest;
+  int64_t part_of = 0;  // where more than the save was compared, that many elements
 
   struct Subject {
     NamedPtr name;

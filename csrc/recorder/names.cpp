@@ -116,13 +116,14 @@ void prefetch_name(const c10::TensorImpl& tensor) {
   __builtin_prefetch(&hint_for(compat::counter_of(tensor)));
 }
 
-Named* find_steady_parameter(const c10::StorageImpl* storage, const TensorLayout& layout) {
+Named* find_steady_name(const c10::StorageImpl* storage, const TensorLayout& layout) {
   auto found = storage_names.find(storage);
   if (found == storage_names.end() || found->second.resized) {
     return nullptr;
   }
   Named* name = found->second.holding(layout.bytes());
-  return name && name->parameter ? name : nullptr;
+  // Counters, such as batch norm's, are written at every step and never saved.
+  return name && (name->parameter || c10::isFloatingType(name->layout.dtype.toScalarType())) ? name : nullptr;
 }
 
 void note_resized(const c10::StorageImpl* storage) {

@@ -27,8 +27,8 @@ void publish_names();  // after name_tensor; also forgets the dead
 // These need the lock. `.data` shares only the storage, and `p.data = new` keeps only the counter.
 Named* find_name(const c10::StorageImpl* storage, const TensorLayout& layout, const void* counter);
 Named* find_name(const c10::StorageImpl* storage, const c10::TensorImpl& tensor);
-// A parameter whose storage has never been freed and refilled, as FSDP's are.
-Named* find_steady_parameter(const c10::StorageImpl* storage, const TensorLayout& layout);
+// A parameter or buffer whose storage has never been freed and refilled, as FSDP's are.
+Named* find_steady_name(const c10::StorageImpl* storage, const TensorLayout& layout);
 void note_resized(const c10::StorageImpl* storage);
 
 void prefetch_name(const c10::TensorImpl& tensor);

@@ -41,19 +41,22 @@ bool has_nan(const at::Tensor& gradient) {
   return may_have && values.ne(values).any().item<bool>();
 }
 
-// Under a GradScaler, an overflow is how the scale is found. A NaN is no overflow only if the gradient that
-// came in was far from the largest number. A real fault gets there, since each skipped step halves the scale.
+// Under a GradScaler, an overflow is how the scale is found. It takes a large gradient to begin with, and
+// since kernels compute halves in single precision, there it also leaves infinities.
 bool may_be_overflow(const variable_list& outputs, const variable_list& inputs) {
-  auto is_half = [](const at::Tensor& tensor) {
-    return tensor.defined() && tensor.scalar_type() == at::kHalf;
-  };
-  const double safe =
-      std::ranges::any_of(outputs, is_half) || std::ranges::any_of(inputs, is_half) ? 1 : 1e19;
   const Unobserved unobserved;
-  return std::ranges::any_of(inputs, [&](const at::Tensor& input) {
-    const at::Tensor values = floats_in(input);
-    return values.defined() && !(values.abs().max().item<double>() <= safe);
-  });
+  auto any_value = [&](const variable_list& gradients, auto test) {
+    return std::ranges::any_of(gradients, [&](const at::Tensor& gradient) {
+      const at::Tensor values = floats_in(gradient);
+      return values.defined() && test(values).any().template item<bool>();
+    });
+  };
+  auto is_huge = [](const at::Tensor& values) { return values.abs().to(at::kFloat).gt(1e19); };
+  auto is_large = [](const at::Tensor& values) { return values.abs().gt(1); };
+  auto is_infinite_half = [](const at::Tensor& values) {
+    return values.isinf().mul_(values.scalar_type() == at::kHalf);
+  };
+  return any_value(inputs, is_huge) || (any_value(inputs, is_large) && any_value(outputs, is_infinite_half));
 }
 
 // A node has no forward line but that of its saves, so one without any borrows its nearest neighbour's.

@@ -106,6 +106,7 @@ VPROF_RARE void check_values(ThreadState& thread, const SavedVariable& saved, Sa
   }
   evidence.recomputed = !in_place;
   evidence.checkpoint = extras.checkpoint;
+  evidence.part_of = extras.shadow_elements;
   keep_if_changed(std::move(evidence), comparison, damage);
 }
 

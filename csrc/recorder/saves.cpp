@@ -174,7 +174,7 @@ const std::shared_ptr<Damage>& damage_of(Save& save) {
 }
 
 void discard(Save& save) {
-  const bool checkpoint = save.counted_checkpoint;
+  const uint64_t checkpoint = save.counted_checkpoint ? save.serial : 0;
   {
     std::unique_lock guard(g.lock);
     if (!save.released) {
@@ -186,7 +186,7 @@ void discard(Save& save) {
     prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_saves, &save)));
   }
   if (checkpoint) [[unlikely]] {
-    checkpoint_ended();
+    checkpoint_ended(checkpoint);
   }
 }
 

@@ -12,6 +12,7 @@ struct SaveExtras {
   at::Tensor fingerprint;            // deep mode
   std::shared_ptr<Damage> shadow;    // writes made before a reentrant checkpoint recomputed this save
   std::optional<Moment> checkpoint;  // and that checkpoint's call
+  int64_t shadow_elements = 0;       // where the save is only a part of the shadow
 };
 
 // Ordered so that a read touches two cache lines.

@@ -106,10 +106,11 @@ std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<StackHashe
   if (!unknown.empty()) {
     const py::list described = host::call("describe_frames", py::make_tuple(requests));
     for (size_t index = 0; index < unknown.size(); ++index) {
-      auto [json, flags] = described[index].cast<std::pair<std::string, uint8_t>>();
+      auto [json, line_key, flags] = described[index].cast<std::tuple<std::string, uint64_t, uint8_t>>();
       const uint64_t key = mix(static_cast<uint64_t>(RecordType::Frame), json);
       unknown[index].code->frames[unknown[index].offset] =
-          json.empty() ? nullptr : std::make_shared<const Frame>(Frame{std::move(json), key, flags});
+          json.empty() ? nullptr
+                       : std::make_shared<const Frame>(Frame{std::move(json), key, line_key, flags});
     }
   }
   std::vector<std::shared_ptr<const Frame>> frames;
@@ -131,9 +132,9 @@ void seal_site(Site& site) {
   for (const auto& frame : frames) {
     site.stack_key = mix(site.stack_key, frame->key);
   }
-  site.flags = frames.empty() ? 0 : frames.back()->flags;
-  if (frames.size() >= 2) {
-    site.flags |= frames.end()[-2]->flags & kReentrantCheckpoint;  // which saves through Function.apply
+  site.flags = frames.empty() ? 0 : frames.back()->flags & ~kReentrantCheckpoint;
+  if (frames.size() >= 2 && (site.flags & kAppliesFunction)) {
+    site.flags |= frames.end()[-2]->flags & kReentrantCheckpoint;
   }
   site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
 }

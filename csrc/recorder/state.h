@@ -17,8 +17,9 @@ class StackHasher;
 
 // A writing operator. These live for ever.
 struct Op : OpName {
-  bool collective = false;     // may finish after the call has returned
-  bool unversioned = false;    // writes without moving the version
+  bool collective = false;   // may finish after the call has returned
+  bool unversioned = false;  // writes without moving the version
+  bool batch_norm = false;
   bool metadata_only = false;  // moves the version without writing elements
 };
 

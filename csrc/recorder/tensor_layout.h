@@ -22,13 +22,11 @@ inline WeakStorage weak_storage(const c10::TensorImpl& tensor) {
 // quantized, meta, symbolic, and wrappers such as DTensor and torch.func's.
 inline c10::StorageImpl* plain_storage(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
-                                           Key::FuncTorchGradWrapper, Key::Batched, Key::ZeroTensor,
-                                           Key::NestedTensor});
   const c10::DispatchKeySet keys = tensor.key_set();
   const bool dense =
       keys.has_all(c10::DispatchKeySet(Key::CPU)) || keys.has_all(c10::DispatchKeySet(Key::CUDA));
-  if (!dense || (keys.raw_repr() & kWrappers.raw_repr()) != 0 || !compat::has_plain_sizes(tensor)) {
+  if (!dense || compat::wraps_another(tensor) || keys.has(Key::ZeroTensor) ||
+      !compat::has_plain_sizes(tensor)) {
     return nullptr;
   }
   return compat::storage_of(tensor).unsafeGetStorageImpl();

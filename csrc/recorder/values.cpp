@@ -58,10 +58,7 @@ bool Snapshot::fits_budget(const at::Tensor& values) {
   return bytes_in_copies + snapshot_bytes(values) <= copy_budget;
 }
 
-Snapshot::Snapshot(const at::Tensor& values)
-    : values_(values.clone()),
-      writers_(values.new_zeros(values.sizes(), at::kByte)),
-      bytes_(snapshot_bytes(values)) {
+Snapshot::Snapshot(const at::Tensor& values) : values_(values.clone()), bytes_(snapshot_bytes(values)) {
   leave_stream();
   bytes_in_copies += bytes_;
   count_in_traces(&Status::copies);
@@ -74,6 +71,9 @@ Snapshot::~Snapshot() {
 
 // A write and a read may be on different streams. Order our own work, and keep the allocator informed.
 void Snapshot::join_stream() {
+  if (!writers_.defined()) {
+    writers_ = values_.new_zeros(values_.sizes(), at::kByte);
+  }
   if (last_use_) {
     const c10::Stream stream = current_stream(values_.device());
     last_use_->block(stream);

@@ -61,9 +61,12 @@ void log_write(Trace& trace, const Moment& write, Site* site, const c10::TensorI
 
 // Needs the lock. Returns null for a save that no longer follows writes.
 std::shared_ptr<Damage> hit(Trace* trace, Save& save, const Moment& write) {
-  if (save.damage && save.damage->finished()) {
+  if (save.damage && save.damage->doomed()) {
     unlink(save);
     return nullptr;
+  }
+  if (save.damage && save.damage->finished()) {
+    saves_by_storage.erase(save.by_storage);
   }
   if (trace != nullptr && !save.shadow && !std::exchange(save.overwrite_logged, true)) {
     Event& event =
@@ -130,12 +133,16 @@ bool log_plain_bump(ThreadState& thread, Op* op, const c10::TensorImpl& tensor, 
 }  // namespace
 
 [[gnu::noinline]] VPROF_HOT bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
+  // Kernels write to their own fresh outputs all the time, and what has no second reference has no save.
+  if (compat::is_unshared(tensor)) {
+    return true;
+  }
   prefetch_name(tensor);
   if (op.metadata_only || g.links.load(std::memory_order_relaxed) == 0) {
     return true;
   }
   std::lock_guard guard(g.lock);
-  return waiting_checkpoints.load(std::memory_order_relaxed) == 0 &&
+  return !checkpoints_wait.load(std::memory_order_relaxed) &&
          !saves_by_storage.contains(compat::storage_of(tensor).unsafeGetStorageImpl());
 }
 
@@ -174,7 +181,7 @@ void Write::touch_saves(Target& target) {
   };
   {
     std::lock_guard guard(g.lock);
-    if (waiting_checkpoints.load(std::memory_order_relaxed) > 0) [[unlikely]] {
+    if (checkpoints_wait.load(std::memory_order_relaxed) && !op_.batch_norm) [[unlikely]] {
       add_shadow(tensor, layout.emplace(tensor));
     }
     saves_by_storage.for_each(storage, [&](const Save& save) { target.hit = target.hit || is_hit(save); });
@@ -323,8 +330,10 @@ void on_bump(const c10::TensorImpl& tensor, uint32_t version_before) {
   if (seen) {
     *known = nullptr;
   }
+  // A wrapper, such as a DTensor or torch.func's, is bumped after a kernel has written the tensor inside it.
+  const bool wrapped = !seen && !written.empty() && compat::wraps_another(tensor);
   const uint64_t time = seen && thread.last_write_time ? thread.last_write_time : thread.clock.now();
-  Op* op = seen ? thread.last_op : nullptr;
+  Op* op = seen || wrapped ? thread.last_op : nullptr;
   const bool makes_node = compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled();
   if (!recording() || makes_node || !log_plain_bump(thread, op, tensor, time)) [[unlikely]] {
     record_any_bump(thread, op, tensor, time, version_before, makes_node);

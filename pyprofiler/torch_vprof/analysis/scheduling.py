@@ -120,7 +120,9 @@ def _connect(scheduler: object, stack: ExitStack) -> Any:
     try:
         import distributed
     except ImportError as error:
-        raise ImportError("a scheduler needs Dask: pip install 'torch-vprof[dask]'") from error
+        raise ImportError(
+            "a scheduler needs Dask: pip install 'dask[distributed]', the extra torch-vprof[dask]"
+        ) from error
     connect: Any = distributed.Client
     client: Any = scheduler
     if not isinstance(scheduler, distributed.Client):

@@ -69,9 +69,18 @@ def _owns_terminal() -> bool:
     return False
 
 
+def _die_with_us() -> None:
+    """SIGKILL cannot be forwarded, and whoever sends it to `vprof run` means the command."""
+    import ctypes
+
+    set_parent_death_signal = 1
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
     try:
-        process = subprocess.Popen(command, env=environment, close_fds=False)
+        process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_us)
     except OSError as error:
         click.echo(f"vprof: cannot run {command[0]!r}: {error.strerror}. Check the name and PATH.", err=True)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
@@ -100,7 +109,8 @@ def _print_findings(settings: Settings, shown_path: str) -> None:
     except TraceError:
         click.echo(
             f"vprof: nothing was recorded to {terminal_text(shown_path)}. A process is recorded once it "
-            "saves a tensor for backward, unless Python runs with -I, -E or -S.",
+            "saves a tensor for backward, unless it is a fork that joins no process group, or Python runs "
+            "with -I, -E or -S.",
             err=True,
         )
         return

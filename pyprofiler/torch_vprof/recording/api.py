@@ -45,7 +45,7 @@ class Recording:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._entered: list[int] = []  # the trace's clock at each entry that has not ended
+        self._entered: list[tuple[Settings, int]] = []  # each open entry, with the trace's clock then
 
     def start(self) -> "Recording":
         """Start recording, unless this object is recording already."""
@@ -58,7 +58,7 @@ class Recording:
         """Stop recording, and write out all that was recorded."""
         atexit.unregister(self._explain_last_error)
         while self._entered:
-            self._leave()
+            self._leave(wait=True)
 
     def step(self) -> None:
         """End a step. A program that calls this has its steps counted so, not by backward passes."""
@@ -82,25 +82,38 @@ class Recording:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        since = self._leave() if self._entered else 0
+        # After an error a device may hang in a collective, so nothing waits for it then.
+        since = self._leave(wait=error is None) if self._entered else 0
         if error is not None:
             explain(error, RECORDER.output(self._settings), since)
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
         def recorded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with Recording(replace(self._settings)):
+            with Recording(self._settings):
                 return function(*args, **kwargs)
 
         return recorded
 
+    # Each entry has settings of its own, so that ending it twice is harmless. A signal's exception, such as
+    # KeyboardInterrupt, may arrive anywhere in these two, and must not leave the recorder on.
     def _enter(self) -> None:
-        output = RECORDER.start(self._settings)
-        self._entered.append(output.trace.now() if output else 0)
+        entry = replace(self._settings)
+        try:
+            output = RECORDER.start(entry)
+            self._entered.append((entry, output.trace.now() if output else 0))
+        except BaseException:
+            RECORDER.stop(entry, wait=False)
+            raise
 
-    def _leave(self) -> int:
-        since = self._entered.pop()
-        RECORDER.stop(self._settings)
+    def _leave(self, wait: bool) -> int:
+        entry, since = self._entered[-1]
+        try:
+            self._entered.pop()
+            RECORDER.stop(entry, wait)
+        except BaseException:
+            RECORDER.stop(entry, wait=False)
+            raise
         return since
 
     def _explain_last_error(self) -> None:

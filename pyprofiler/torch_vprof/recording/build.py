@@ -20,7 +20,17 @@ from torch_vprof.recording.toolchain import BuildError
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARY = "_vprof.so"
-_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-fno-strict-aliasing", "-Wall", "-Wextra"]
+_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-DNDEBUG",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-plt",
+    "-fno-strict-aliasing",
+    "-Wall",
+    "-Wextra",
+]
 # Torch's headers take most of the time, so the sources are compiled as two units. That also lets the hot path
 # inline across files.
 _UNITS = {

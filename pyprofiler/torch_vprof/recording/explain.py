@@ -8,7 +8,7 @@ from torch_vprof.trace.reader import read_trace
 
 _HEADING = "torch_vprof found the cause:"
 _MESSAGES = {
-    "conflict": ("modified by an inplace operation",),
+    "conflict": ("modified by an inplace operation", "has been modified inplace"),
     "freed_graph": ("backward through the graph a second time",),
     "reentrant_checkpoint": ("compatible with .grad()",),
 }

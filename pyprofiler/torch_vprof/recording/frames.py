@@ -18,6 +18,7 @@ from torch_vprof.recording.source import source_lines
 _REENTRANT_CHECKPOINT = 1
 _GRAD_SCALER = 2
 _CALLS_WAIT = 4
+_APPLIES_FUNCTION = 8
 
 _MOST_LINES = 12
 _LONGEST_LINE = 400
@@ -34,11 +35,11 @@ _TORCH = _folder(os.path.dirname(torch.__file__))
 _STDLIB = _folder(sysconfig.get_path("stdlib"))
 
 
-def describe(code: CodeType, offset: int) -> tuple[str, int]:
-    """Return the frame's JSON, which is empty for a frame of our own, and its flags."""
+def describe(code: CodeType, offset: int) -> tuple[str, int, int]:
+    """Return the frame's JSON, which is empty for a frame of our own, a hash of its line, and its flags."""
     origin = _origin(code.co_filename)
     if origin is None:
-        return "", 0
+        return "", 0, 0
     line, end_line, column, end_column = _position(code, offset)
     lines = source_lines(code) if origin in ("user", "library") and line > 0 else ()
     frame = {
@@ -55,7 +56,7 @@ def describe(code: CodeType, offset: int) -> tuple[str, int]:
         "takes_inplace": "inplace" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
     }
     flags = _CALLS_WAIT if _calls_wait(code, offset) else _flags(code) if origin == "torch" else 0
-    return json.dumps(frame, separators=(",", ":")), flags
+    return json.dumps(frame, separators=(",", ":")), abs(hash((code.co_filename, line))), flags
 
 
 def _shortened(text: str) -> str:
@@ -80,8 +81,13 @@ def _origin(file: str) -> str | None:
 
 
 def _flags(code: CodeType) -> int:
-    if code.co_filename.endswith("/utils/checkpoint.py") and code.co_name == "checkpoint":
+    if code.co_filename.endswith("/utils/checkpoint.py") and code.co_name in (
+        "checkpoint",
+        "_checkpoint_impl",
+    ):
         return _REENTRANT_CHECKPOINT
+    if code.co_filename.endswith("/autograd/function.py") and code.co_name == "apply":
+        return _APPLIES_FUNCTION
     return _GRAD_SCALER if code.co_filename.endswith("grad_scaler.py") else 0
 
 

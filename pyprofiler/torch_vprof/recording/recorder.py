@@ -8,7 +8,7 @@ import threading
 
 from torch_vprof.recording import build, native, self_test
 from torch_vprof.recording.host import Host
-from torch_vprof.recording.identity import distributed_rank, is_data_loader_worker
+from torch_vprof.recording.identity import distributed_rank, fatal_error, is_data_loader_worker
 from torch_vprof.recording.output import Output, warn
 from torch_vprof.recording.settings import Settings, parse_size
 
@@ -41,14 +41,23 @@ class Recorder(Host):
             output.note_checks(settings.nan, settings.deep)
             return output
 
-    def stop(self, settings: Settings) -> None:
+    def stop(self, settings: Settings, wait: bool) -> None:
         with self._lock:
             if settings in self._inherited:
                 self._inherited.remove(settings)
             if settings in self._started:
                 self._started.remove(settings)
+            if self._native is not None and settings.path in self._outputs:
                 self._apply()
-                self.flush(settings, wait=False)
+                self.flush(settings, wait)
+
+    def finish(self, settings: Settings) -> str | None:
+        """Stop for good, and return the trace's file if it has one."""
+        with self._lock:
+            self.stop(settings, wait=True)
+            if output := self._outputs.pop(settings.path, None):
+                output.finish(at_exit=False)
+            return output.file if output else None
 
     def output(self, settings: Settings) -> Output | None:
         return self._outputs.get(settings.path)
@@ -56,7 +65,8 @@ class Recorder(Host):
     def flush(self, settings: Settings, wait: bool) -> None:
         """With `wait`, also wait for the comparisons that a device is still making."""
         if self._native is not None and (output := self.output(settings)):
-            self._open(output)
+            if settings.run_id is None:
+                self._open(output)
             output.check_rank()
             self._native.settle(wait)
             output.trace.flush()
@@ -123,12 +133,11 @@ class Recorder(Host):
             return
         with self._lock:
             for settings in self._started:
-                if settings.run_id is None:
-                    self.flush(settings, wait=False)
+                self.flush(settings, wait=False)
             self._started.clear()
             self._apply()
             # After a failure a device may hang in a collective, so nothing waits for it then.
-            self._native.settle(distributed_rank() is None)
+            self._native.settle(fatal_error() is None)
             for output in self._outputs.values():
                 output.finish(at_exit=True)
 

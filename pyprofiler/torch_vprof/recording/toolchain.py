@@ -68,8 +68,6 @@ def find_ninja() -> str:
 
 
 def include_folders() -> list[str]:
-    from torch.utils.cpp_extension import include_paths
-
     python = sysconfig.get_path("include")
     if not Path(python, "Python.h").is_file():
         version = sysconfig.get_python_version()
@@ -77,8 +75,13 @@ def include_folders() -> list[str]:
             f"Python's headers are missing: there is no Python.h in {python}. Install them "
             f"(`apt install python{version}-dev` or `dnf install python{version}-devel`)."
         )
+    # What cpp_extension.include_paths() gives. Importing that would initialise CUDA in the user's process.
+    roots = [Path(torch.__file__).parent / "include"]
+    if not (roots[0] / "pybind11").is_dir():
+        roots.append(Path(sys.base_prefix, "include"))  # conda-forge keeps the headers outside the package
     # Naming the compiler's own folder would break its #include_next.
-    return [folder for folder in (*include_paths(), python) if folder != "/usr/include"]
+    folders = [str(root) for root in roots if root != Path("/usr/include")]
+    return [*folders, *(str(root / "torch/csrc/api/include") for root in roots), python]
 
 
 def torch_libraries() -> Path:

@@ -1,0 +1,67 @@
+"""Record each phase of each test, and fail the phase in which a finding arose."""
+
+import os
+import tempfile
+from collections.abc import Generator
+from itertools import count
+
+import pytest
+
+from torch_vprof.analysis.load import load_job
+from torch_vprof.recording.build import library
+from torch_vprof.recording.recorder import RECORDER
+from torch_vprof.recording.settings import Settings
+from torch_vprof.recording.toolchain import BuildError
+from torch_vprof.reports.text import render_findings
+
+_Phase = Generator[None, None, None]
+
+
+class TestRecorder:
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            library()
+        except BuildError as error:
+            # Tests that pass unrecorded would look like a clean result.
+            raise pytest.UsageError(f"--vprof cannot record: {error}") from error
+        self._folder = tempfile.TemporaryDirectory(prefix="vprof-pytest-")
+        self._numbers = count()
+        config.add_cleanup(self._folder.cleanup)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> _Phase:
+        yield from self._recorded(item, "setup")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> _Phase:
+        yield from self._recorded(item, "call")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> _Phase:
+        yield from self._recorded(item, "teardown")
+
+    def _recorded(self, item: pytest.Item, phase: str) -> _Phase:
+        if item.get_closest_marker("no_vprof"):
+            yield
+            return
+        # With a run id, a phase that saves nothing makes no file.
+        settings = Settings(os.path.join(self._folder.name, f"{next(self._numbers)}.bin"), run_id="pytest")
+        RECORDER.start(settings)
+        try:
+            yield
+        except BaseException:
+            if findings := _findings(settings):
+                item.add_report_section(phase, "vprof", findings)
+            raise
+        if findings := _findings(settings):
+            pytest.fail(f"torch_vprof has a finding:\n\n{findings}", pytrace=False)
+
+
+def _findings(settings: Settings) -> str:
+    file = RECORDER.finish(settings)
+    if file is None:
+        return ""
+    try:
+        return render_findings(load_job([file]).findings).strip()
+    finally:
+        os.remove(file)
