@@ -174,7 +174,8 @@ def main(
             results.append(result)
             trace = "" if result.trace_bytes_per_step is None else f"{result.trace_bytes_per_step:,.0f}"
             print(
-                f"{workload:14}{tool:16}{result.ratio:7.3f}  {result.lowest_pair:6.3f}-{result.highest_pair:<7.3f}"
+                f"{workload:14}{tool:16}{result.ratio:7.3f}  "
+                f"{result.lowest_pair:6.3f}-{result.highest_pair:<7.3f}"
                 f"{result.plain_ms:9.1f}{result.peak_mib:9.0f} {result.extra_mib:+6.0f}{trace:>14}",
                 flush=True,
             )

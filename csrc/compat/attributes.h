@@ -4,4 +4,5 @@
 #pragma once
 
 #define VPROF_HOT [[gnu::hot, gnu::flatten]]
-#define VPROF_RARE [[gnu::cold, gnu::noinline]]
+// Not gnu::cold, from which GCC concludes that much of the calling hook is cold too.
+#define VPROF_RARE [[gnu::noinline]]

@@ -99,11 +99,15 @@ inline const c10::Storage& storage_of(const c10::TensorImpl& tensor) {
   return tensor.*member(TensorStorage{});
 }
 
+inline bool has_weak_references(const c10::intrusive_ptr_target* target) {
+  return target != nullptr && (target->*member(WeakCount{}))(std::memory_order_relaxed) > 1;
+}
+
 // Whether there is just one reference to the tensor, and none but the tensor's to its storage, not even weak.
 inline bool is_unshared(const c10::TensorImpl& tensor) {
   auto only_one = [](const c10::intrusive_ptr_target* target) {
     return target != nullptr && (target->*member(StrongCount{}))(std::memory_order_relaxed) == 1 &&
-           (target->*member(WeakCount{}))(std::memory_order_relaxed) == 1;
+           !has_weak_references(target);
   };
   return only_one(&tensor) && only_one(storage_of(tensor).unsafeGetStorageImpl());
 }

@@ -26,9 +26,9 @@ struct NameOfCounter {
 auto& storage_names = *new ska::flat_hash_map<const void*, NamesInStorage>;
 auto& counter_names = *new ska::flat_hash_map<const void*, NameOfCounter>;
 
-// The hot path's summary of both maps: a word for each hash of an address. It is empty, or the name that
+// The hot path's summary of storage_names: a word for each hash of an address. It is empty, or the name that
 // fills the one storage with this hash, or kAskTheMaps.
-constexpr int kHintBits = 13;
+constexpr int kHintBits = 12;
 constexpr uintptr_t kAskTheMaps = 1;
 std::array<uintptr_t, 1 << kHintBits> hints;
 
@@ -84,9 +84,6 @@ void publish_names() {
   sweep(storage_names, [](const NamesInStorage& entry) { return entry.pin.expired(); });
   sweep(counter_names, [](const NameOfCounter& entry) { return entry.pin->expired(); });
   hints = {};
-  for (const auto& [counter, entry] : counter_names) {
-    hint_for(counter) = kAskTheMaps;
-  }
   for (const auto& [storage, entry] : storage_names) {
     const Named* first = entry.names.front().get();
     const bool alone = !hint_for(storage) && entry.names.size() == 1 && first->fills == storage;
@@ -103,17 +100,20 @@ Named* find_name(const c10::StorageImpl* storage, const TensorLayout& layout, co
 }
 
 Named* find_name(const c10::StorageImpl* storage, const c10::TensorImpl& tensor) {
-  const uintptr_t hint = storage ? hint_for(storage) : 0;
+  // A name pins its storage and its counter, so most tensors need no look at any table.
+  const uintptr_t hint = compat::has_weak_references(storage) ? hint_for(storage) : 0;
   if (auto* name = reinterpret_cast<Named*>(hint); hint > kAskTheMaps && name->fills == storage) {
     return name;
   }
-  const bool ask = hint == kAskTheMaps || hint_for(compat::counter_of(tensor)) == kAskTheMaps;
+  const bool ask = hint == kAskTheMaps || compat::has_weak_references(compat::counter_of(tensor));
   return ask ? ask_the_maps(storage, tensor) : nullptr;
 }
 
 void prefetch_name(const c10::TensorImpl& tensor) {
-  __builtin_prefetch(&hint_for(compat::storage_of(tensor).unsafeGetStorageImpl()));
-  __builtin_prefetch(&hint_for(compat::counter_of(tensor)));
+  if (const auto* storage = compat::storage_of(tensor).unsafeGetStorageImpl();
+      compat::has_weak_references(storage)) {
+    __builtin_prefetch(&hint_for(storage));
+  }
 }
 
 Named* find_steady_name(const c10::StorageImpl* storage, const TensorLayout& layout) {

@@ -54,6 +54,7 @@ class Trace {
   // Call the rest with the lock held.
   Event& append(EventKind kind, uint64_t time, uint8_t flags) {
     Event& event = events_.emplace_back();
+    __builtin_prefetch(&event + 3, 1);
     event.kind = kind;
     event.time = elapsed(time);
     event.step = status_.marks ? status_.marks : passes_ended_;

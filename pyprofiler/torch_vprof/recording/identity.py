@@ -90,8 +90,8 @@ def fatal_error() -> str | None:
     # torch.multiprocessing catches the exception, and leaves its traceback in a file for the parent.
     process = multiprocessing.current_process()
     if getattr(getattr(process, "_target", None), "__module__", None) == "torch.multiprocessing.spawn":
-        with suppress(OSError, TypeError, IndexError):
-            traceback = Path(getattr(process, "_args", ())[-1]).read_bytes().rpartition(b'\n  File "')[2]
+        with suppress(OSError, TypeError, LookupError):
+            traceback = Path(vars(process)["_args"][-1]).read_bytes().rpartition(b'\n  File "')[2]
             named = re.search(rb"\n(?:\w+\.)*(\w+)", traceback)
             return named[1].decode() if named else "Exception"
     return None
