@@ -19,7 +19,8 @@ TEXTS = [
 
 
 def clip_outliers(module, inputs, output):
-    inputs[0].clamp_(-5, 5)
+    (activation,) = inputs
+    activation.clamp_(-1, 1)
 
 
 def main():

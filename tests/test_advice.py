@@ -33,6 +33,7 @@ def program_with(folder, line, name="train.py"):
         ("torch.tanh_(x)", "Call `tanh` instead of `tanh_`", "torch.tanh(x)"),
         ("x.zero_()", "`x = x.clone()`", "x = x.clone(); x.zero_()"),
         ("x[:, 0] = 0", "`x = x.clone()`", "x = x.clone(); x[:, 0] = 0"),
+        ("row = [x]; row[0].mul_(2)", "`row[0].clone()`", "row = [x]; row[0].clone().mul_(2)"),
         ("x[0] *= 2", "`x = x.clone()`", "x = x.clone(); x[0] *= 2"),
         ("y = x.detach(); torch.ones(4, 3, out=y)", "Drop `out=y`", "y = torch.ones(4, 3)"),
         ("x.data.mul_(2)", "`x.detach().clone()` instead of `x.data`", "x.detach().clone().mul_(2)"),

@@ -27,7 +27,7 @@ def test_gpt2(tmp_path):
     assert (finding["ranks"], finding["first_step"], report["first_failed_rank"]) == ([1], 3, 1)
     assert finding["saved"]["modules"] == ["transformer.h.5.mlp.c_proj"]
     assert "torch.addmm" in innermost_source(finding["saved"])
-    assert innermost_source(finding["write"]) == "inputs[0].clamp_(-5, 5)"
+    assert innermost_source(finding["write"]) == "activation.clamp_(-1, 1)"
 
 
 def test_hugging_face_trainer(tmp_path):

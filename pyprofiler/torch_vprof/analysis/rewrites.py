@@ -77,11 +77,17 @@ def _through_alias(write: Write, at: str) -> str:
 
 def _indexed(write: Write, at: str) -> str:
     base = write.indexed
+    may_be_container = not re.search(r"[:,]|\.\.\.", write.target)
+    if write.form in ("method", "function") and may_be_container:
+        # `inputs[0].clamp_()` in a hook writes to a tuple's item, and a tuple has no clone().
+        return (
+            f"Call `{write.operator}` on `{write.target}.clone()`{at}, and use that from there on. {ON_COPY}"
+        )
     text = (
         f"Put `{base} = {base}.clone()` between the save and the write{at}, or build the result with "
         f"`torch.where`, `torch.cat` or `torch.stack`. {ON_COPY}"
     )
-    if write.form == "augmented" and not re.search(r"[:,]|\.\.\.", write.target):
+    if write.form == "augmented" and may_be_container:
         target = write.target
         text += f" If `{base}` is a list or a dict, write `{target} = {target} {write.operator} ...`."
     return text
