@@ -24,6 +24,7 @@ def test_a_process_without_threads_gains_none_and_loses_no_signal(tmp_path):
         is_single = lambda: single and ctypes.cast(single, ctypes.POINTER(ctypes.c_bool))[0]
         before = is_single()
         signal.signal(signal.SIGALRM, alarm)
+        sys.addaudithook(lambda *_: None)
         x = torch.ones(2, requires_grad=True)
         with torch_vprof.record():
             for trial in range(300):

@@ -50,7 +50,8 @@ void search_heap(Ration& ration, std::span<PyObject* const> running) {
   for (PyObject* module : running) {
     modules.append(module);  // gc.freeze() hides objects from the search
   }
-  {
+  // Even this call may run Python code: the process's audit hooks.
+  host::run([&] {
     // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
     const py::list objects = py::handle(get_objects)();
     for (py::handle object : objects) {
@@ -60,7 +61,7 @@ void search_heap(Ration& ration, std::span<PyObject* const> running) {
         parameters.append(object);
       }
     }
-  }
+  });
   ++ration.used;
   adopt_names(modules, parameters, true);
   ration.next_at = now_ns() + (now_ns() - began) * ration.rest_factor;

@@ -1,7 +1,5 @@
 #include "recorder/collectives.h"
 
-#include <pthread.h>
-
 #include "recorder/tensor_layout.h"
 
 namespace vprof {
@@ -16,12 +14,6 @@ struct Collective {
 // Under g.lock. An entry goes when its storage has died.
 auto& collective_by_output = *new ska::flat_hash_map<const c10::StorageImpl*, Collective>;
 size_t sweep_collectives_at = 64;
-
-bool is_gloo_thread() {
-  char name[16] = {};
-  pthread_getname_np(pthread_self(), name, sizeof(name));
-  return std::string_view(name).find("gloo") != std::string_view::npos;
-}
 
 }  // namespace
 
@@ -42,10 +34,6 @@ void note_collective(const c10::TensorImpl& output, const Moment& call) {
 }
 
 void charge_to_collective(const c10::StorageImpl* storage, Moment& write) {
-  thread_local const bool gloo = is_gloo_thread();
-  if (!write.site && !gloo) {
-    return;
-  }
   std::lock_guard guard(g.lock);
   if (auto found = collective_by_output.find(storage); found != collective_by_output.end()) {
     write.site = found->second.site;

@@ -7,8 +7,8 @@ namespace vprof {
 
 void note_collective(const c10::TensorImpl& output, const Moment& call);
 
-// On one of gloo's threads or in a call of wait(), gives `write` the site and operator of the collective that
-// has this output.
+// On a thread without a stack or in a call of wait(), gives `write` the site and operator of the collective
+// that has this output.
 VPROF_RARE void charge_to_collective(const c10::StorageImpl* storage, Moment& write);
 
 }  // namespace vprof

@@ -92,7 +92,7 @@ void Damage::finish() {
 }
 
 bool Damage::take_snapshot(const at::Tensor& values, const Moment& write) {
-  pair_key_ = mix(site_key_, write.site ? write.site->stack_key : 0);
+  pair_key_ = mix(mix(1, site_key_), write.site ? write.site->stack_key : 0);
   {
     std::lock_guard guard(g.lock);
     if (auto wasted = wasted_copies.find(pair_key_); wasted != wasted_copies.end()) {

@@ -54,13 +54,18 @@ Gil::~Gil() {
 }
 
 py::object call(const char* method, const py::tuple& arguments) {
-  PyObject* result = nullptr;
-  std::string failure;
+  py::object result;
+  run([&] { result = py::handle(callbacks).attr(method)(*arguments); });
+  return result;
+}
+
+void run(const std::function<void()>& task) {
+  std::optional<std::string> failure;
   auto work = [&] {
     // A finalizer run from here might need a lock that the program holds.
     const bool was_collecting = PyGC_Disable();
     try {
-      result = py::handle(callbacks).attr(method)(*arguments).release().ptr();
+      task();
     } catch (const std::exception& error) {
       failure = error.what();
     }
@@ -80,10 +85,9 @@ py::object call(const char* method, const py::tuple& arguments) {
       PyGILState_Release(state);
     }).join();
   }
-  if (result == nullptr) {
-    throw std::runtime_error(failure);
+  if (failure) {
+    throw std::runtime_error(*failure);
   }
-  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace vprof::host

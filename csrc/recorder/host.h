@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <functional>
+
 namespace py = pybind11;
 
 namespace vprof::host {
@@ -29,10 +31,13 @@ class Gil {
   PyObject* error_[3] = {};
 };
 
-// Needs a Gil. Run plainly on the program's thread, the method could be compiled by dynamo, be traced by a
+// Needs a Gil. Run plainly on the program's thread, Python code could be compiled by dynamo, be traced by a
 // debugger, swallow a signal's exception or exceed the recursion limit. So it gets a thread of its own while
 // this one waits; but a process's first extra thread slows every malloc and mutex in it for good, so in a
 // process without one it runs here, with each of those hazards switched off.
+void run(const std::function<void()>& task);
+
+// Runs a method of the callbacks in that way.
 py::object call(const char* method, const py::tuple& arguments);
 
 }  // namespace vprof::host

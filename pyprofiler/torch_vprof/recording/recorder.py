@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import threading
+import time
 
 from torch_vprof.recording import build, native, self_test
 from torch_vprof.recording.host import Host
@@ -14,6 +15,7 @@ from torch_vprof.recording.settings import Settings, parse_size
 
 # Each holds a descriptor. A program that records to ever new paths has its oldest finished.
 _MOST_OUTPUTS = 32
+_GRACE_SECONDS = 0.1
 
 
 class Recorder(Host):
@@ -145,6 +147,9 @@ class Recorder(Host):
         self._finish_outputs()
         if self._native is not None:
             self._native.disconnect()
+        if any(output.identity and output.identity.world_size > 1 for output in self._outputs.values()):
+            # gloo's threads may need the GIL to drop their last tensors, and abort once finalization begins.
+            time.sleep(_GRACE_SECONDS)
         self.failure = self.failure or "the process is exiting"
 
     def _before_fork(self) -> None:
