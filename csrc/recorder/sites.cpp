@@ -132,7 +132,8 @@ void seal_site(Site& site) {
   for (const auto& frame : frames) {
     site.stack_key = mix(site.stack_key, frame->key);
   }
-  site.flags = frames.empty() ? 0 : frames.back()->flags & ~kReentrantCheckpoint;
+  site.flags = frames.empty() ? 0 : frames.back()->flags;
+  // Function.apply has a frame of its own before torch 2.14.
   if (frames.size() >= 2 && (site.flags & kAppliesFunction)) {
     site.flags |= frames.end()[-2]->flags & kReentrantCheckpoint;
   }

@@ -38,7 +38,6 @@ class _Writer(NamedTuple):
     compiled: bool
     inplace_flag: bool
     subscript: bool
-    function_call: Stack  # up to the `apply` of the autograd Function whose forward wrote
 
 
 def find_cause(evidence: Evidence) -> str:
@@ -71,8 +70,11 @@ def _is_custom(evidence: Evidence, writer: _Writer) -> bool:
     if op is None or writer.custom_operator or not op.startswith(("aten::", "Tensor.")):
         return True
     # A Function that writes with torch's operators declares it afterwards, when `apply` handles mark_dirty.
-    return bool(writer.function_call) and any(
-        later.op is None and later.stack == writer.function_call for later in evidence.later
+    # That bump's stack is the call that was still running during the write.
+    stack = evidence.write.stack
+    return any(
+        later.op is None and 0 < len(later.stack) < len(stack) and later.stack == stack[: len(later.stack)]
+        for later in evidence.later
     )
 
 
@@ -81,11 +83,6 @@ def _writer(stack: Stack) -> _Writer:
     stack = disown_generated(stack)
     files = [torch_file(frame) for frame in stack]
     line = max((index for index, frame in enumerate(stack) if _is_program(frame)), default=0)
-    applies = [
-        index
-        for index, frame in enumerate(stack)
-        if frame.function == "apply" and files[index] == "autograd/function.py"
-    ]
     return _Writer(
         buffer_sync=any(
             file == "nn/parallel/distributed.py" and frame.function in _BUFFER_SYNC
@@ -97,7 +94,6 @@ def _writer(stack: Stack) -> _Writer:
         compiled=compiled_call(stack) is not None,
         inplace_flag=any(_has_inplace_flag(frame) for frame in stack[line:]),
         subscript=any(frame.subscript for frame in stack[line : line + 1]),
-        function_call=stack[: applies[-1] + 1] if applies else (),
     )
 
 

@@ -55,7 +55,7 @@ def describe(code: CodeType, offset: int) -> tuple[str, int, int]:
         "subscript": _assigns_to_subscript(code, offset),
         "takes_inplace": "inplace" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
     }
-    flags = _CALLS_WAIT if _calls_wait(code, offset) else _flags(code) if origin == "torch" else 0
+    flags = _CALLS_WAIT if _calls_wait(code, offset) else _flags(code, line) if origin == "torch" else 0
     return json.dumps(frame, separators=(",", ":")), abs(hash((code.co_filename, line))), flags
 
 
@@ -80,12 +80,10 @@ def _origin(file: str) -> str | None:
     return "stdlib" if path.startswith(_STDLIB) else "user"
 
 
-def _flags(code: CodeType) -> int:
-    if code.co_filename.endswith("/utils/checkpoint.py") and code.co_name in (
-        "checkpoint",
-        "_checkpoint_impl",
-    ):
-        return _REENTRANT_CHECKPOINT
+def _flags(code: CodeType, line: int) -> int:
+    if code.co_filename.endswith("/utils/checkpoint.py"):
+        starts_one = any("CheckpointFunction.apply" in text for text in source_lines(code)[line - 1 : line])
+        return _REENTRANT_CHECKPOINT if starts_one else 0
     if code.co_filename.endswith("/autograd/function.py") and code.co_name == "apply":
         return _APPLIES_FUNCTION
     return _GRAD_SCALER if code.co_filename.endswith("grad_scaler.py") else 0
