@@ -64,7 +64,8 @@ def main(seconds, folder):
     sys.setswitchinterval(1e-4)
     with ThreadPoolExecutor(TRAINERS + 2) as pool:
         with torch_vprof.record(f"{folder}/0.bin") as first:
-            train(0, 0, common)
+            for seed in range(len(STEPS)):
+                train(seed, 0, common)
         deadline = time.monotonic() + seconds
         trainers = [pool.submit(train, seed, deadline, common) for seed in range(TRAINERS)]
         switches = [pool.submit(switch, seed, deadline, folder) for seed in range(2)]

@@ -17,6 +17,12 @@ def test_a_process_without_threads_gains_none_and_loses_no_signal(tmp_path):
         def alarm(*_):
             raise TimeoutError  # an OSError, as our own code catches
 
+        def wait_for_alarm():  # a function, since Python 3.13.0 lets a signal in a loop escape its `try`
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                pass
+            for _ in range(100_000):
+                pass
+
         def descend(depth):
             return descend(depth - 1) if depth else torch.ones(2, requires_grad=True).exp()
 
@@ -34,10 +40,7 @@ def test_a_process_without_threads_gains_none_and_loses_no_signal(tmp_path):
                     signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + trial))
                     for step in steps:
                         exec(step)
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
-                        pass
-                    for _ in range(100_000):
-                        pass
+                    wait_for_alarm()
                     sys.exit("a signal was lost")
                 except TimeoutError:
                     pass
