@@ -16,7 +16,7 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
              py::handle module_call) {
   host::connect(std::move(callbacks));
   set_model_types(module_type.ptr(), parameter_type.ptr());
-  set_module_call(module_call.ptr());
+  module_call_code = module_call.inc_ref().ptr();
   handle_forks();
   hook_autograd();
   hook_dispatcher();
@@ -59,7 +59,7 @@ PYBIND11_MODULE(_vprof, module) {
       .def("now", [](Trace& trace) { return trace.elapsed(this_thread().clock.now()); })
       .def("mark_step", [](Trace& trace) {
         std::lock_guard guard(g.lock);
-        ++trace.counters().marks;
+        trace.mark_step();
       });
 
   module.def("install", &install);

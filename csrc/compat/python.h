@@ -10,6 +10,7 @@
 
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_frame.h>
 #include <internal/pycore_interpframe_structs.h>
 #elif PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
@@ -20,6 +21,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 namespace vprof::python {
 
@@ -67,6 +69,19 @@ inline PyObject* first_local(const RawFrame* frame) {
   return object_of(frame->localsplus[0]);
 }
 
+// Null until someone asks for it.
+inline PyFrameObject* frame_object(const RawFrame* frame) {
+  return frame->frame_obj;
+}
+
+inline RawFrame* raw_frame(PyFrameObject* object) {
+  return object->f_frame;
+}
+
+inline bool is_resumable(const RawFrame* frame) {
+  return frame->owner != FRAME_OWNED_BY_THREAD;
+}
+
 // The byte offset of the running instruction, or -1 for a frame that tracebacks leave out.
 inline int instruction_offset(const RawFrame* frame) {
   if (frame->owner > FRAME_OWNED_BY_FRAME_OBJECT || !PyCode_Check(executable(frame))) {
@@ -97,11 +112,52 @@ inline RawFrame* caller(const RawFrame* frame) {
 inline PyObject* first_local(const RawFrame* frame) {
   return frame->f_localsplus[0];
 }
+inline const PyFrameObject* frame_object(const RawFrame* frame) {
+  return frame;
+}
+inline RawFrame* raw_frame(PyFrameObject* object) {
+  return object;
+}
+inline bool is_resumable(const RawFrame* frame) {
+  return frame->f_gen != nullptr;
+}
 inline int instruction_offset(const RawFrame* frame) {
   return frame->f_lasti < 0 ? -1 : 2 * frame->f_lasti;
 }
 
 #endif
+
+// A mark tells one call of a function from the next at the same address. It is kept in f_trace_lines, a byte
+// that each call starts with at 1 and that CPython only tests for zero. A debugger that sets it erases the
+// mark.
+constexpr size_t kFirstMark = 2;
+
+// Huge where there is none.
+inline size_t mark_of(const RawFrame* frame) {
+  const PyFrameObject* object = frame_object(frame);
+  return object != nullptr ? static_cast<unsigned char>(object->f_trace_lines) - kFirstMark : SIZE_MAX;
+}
+
+// Marks the first frame from `depth` outwards that is not a generator's, whose callers change. Null if there
+// is none but the outermost. Needs the GIL.
+inline const RawFrame* mark_frame(size_t depth, size_t mark) {
+  // The objects are made on demand, and a collection would run the program's finalizers.
+  const bool was_collecting = PyGC_Disable();
+  PyFrameObject* object = PyThreadState_GetFrame(PyThreadState_Get());
+  for (size_t at = 0; object && (at < depth || is_resumable(raw_frame(object)) || !object->f_trace_lines);
+       ++at) {
+    Py_DECREF(std::exchange(object, PyFrame_GetBack(object)));
+  }
+  const RawFrame* frame = object && caller(raw_frame(object)) ? raw_frame(object) : nullptr;
+  if (frame != nullptr) {
+    object->f_trace_lines = static_cast<char>(kFirstMark + mark);
+  }
+  Py_XDECREF(object);
+  if (was_collecting) {
+    PyGC_Enable();
+  }
+  return frame;
+}
 
 // Pauses sys.settrace and sys.setprofile for this thread. Needs the GIL.
 inline void pause_tracing(bool paused) {

@@ -45,6 +45,10 @@ VPROF_EXPOSE(SizesPolicy, &c10::TensorImpl::matches_policy);
 VPROF_EXPOSE(StrongCount, &c10::intrusive_ptr_target::refcount);
 VPROF_EXPOSE(WeakCount, &c10::intrusive_ptr_target::weakcount);
 VPROF_EXPOSE(TensorDevice, &c10::TensorImpl::device_opt_);
+VPROF_EXPOSE(TensorMeta, &c10::TensorImpl::autograd_meta_);
+VPROF_EXPOSE(TensorSizes, &c10::TensorImpl::sizes_and_strides_);
+VPROF_EXPOSE(TensorOffset, &c10::TensorImpl::storage_offset_);
+VPROF_EXPOSE(TensorElements, &c10::TensorImpl::numel_);
 VPROF_EXPOSE(TensorStorage, &c10::TensorImpl::storage_);
 
 inline const at::Tensor& saved_data(const SavedVariable& saved) {
@@ -112,11 +116,13 @@ inline bool is_unshared(const c10::TensorImpl& tensor) {
   return only_one(&tensor) && only_one(storage_of(tensor).unsafeGetStorageImpl());
 }
 
+constexpr c10::DispatchKeySet kWrapperKeys({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+                                            c10::DispatchKey::FuncTorchBatched,
+                                            c10::DispatchKey::FuncTorchGradWrapper,
+                                            c10::DispatchKey::Batched});
+
 inline bool wraps_another(const c10::TensorImpl& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers(
-      {Key::Python, Key::Functionalize, Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched});
-  return (tensor.key_set().raw_repr() & kWrappers.raw_repr()) != 0;
+  return (tensor.key_set().raw_repr() & kWrapperKeys.raw_repr()) != 0;
 }
 
 // False where sizes are symbolic, ragged or computed by Python.
@@ -124,8 +130,25 @@ inline bool has_plain_sizes(const c10::TensorImpl& tensor) {
   return !(tensor.*member(SizesPolicy{}))(c10::TensorImpl::SizesStridesPolicy::CustomSizes);
 }
 
+inline bool has_plain_strides(const c10::TensorImpl& tensor) {
+  return !(tensor.*member(SizesPolicy{}))(c10::TensorImpl::SizesStridesPolicy::CustomStrides);
+}
+
+// These three need plain strides, and so spare the accessors' tests.
+inline const c10::impl::SizesAndStrides& sizes_and_strides_of(const c10::TensorImpl& tensor) {
+  return tensor.*member(TensorSizes{});
+}
+
+inline int64_t offset_of(const c10::TensorImpl& tensor) {
+  return tensor.*member(TensorOffset{});
+}
+
+inline int64_t bytes_in(const c10::TensorImpl& tensor) {
+  return tensor.*member(TensorElements{}) * static_cast<int64_t>(tensor.dtype().itemsize());
+}
+
 inline bool is_differentiable_view(const c10::TensorImpl& tensor) {
-  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(tensor.autograd_meta());
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>((tensor.*member(TensorMeta{})).get());
   return meta != nullptr && meta->is_view_;
 }
 

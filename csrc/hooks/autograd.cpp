@@ -4,6 +4,7 @@
 
 #include "hooks/hooks.h"
 #include "hooks/slots.h"
+#include "recorder/bumps.h"
 #include "recorder/failures.h"
 #include "recorder/nan.h"
 #include "recorder/reads.h"
@@ -26,13 +27,12 @@ Redirect redirect(std::string_view prefix, bool required = true) {
 
 VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output,
                               bool is_inplace_on_view) {
-  if (recording()) {
-    prefetch_for_save(*tensor.unsafeGetTensorImpl());
+  if (!recording() || !tensor.defined()) {
+    return original<construct_save>(self, tensor, is_output, is_inplace_on_view);
   }
+  prefetch_for_save(*tensor.unsafeGetTensorImpl());
   original<construct_save>(self, tensor, is_output, is_inplace_on_view);
-  if (recording()) {
-    shielded([&] { on_save(*self, tensor); });
-  }
+  shielded([&] { on_save(*self, *tensor.unsafeGetTensorImpl()); });
 }
 
 VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for);
@@ -138,7 +138,19 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
       return original<call>(self, task, node, rest...);
     }
     ThreadState& thread = this_thread();
-    const NodeScope scope(thread, *task, node);
+    if (thread.own_pass == nullptr || thread.own_pass->first_root != first_root(*task)) [[unlikely]] {
+      return run_for_another(thread, self, task, node, rest...);
+    }
+    run(thread, thread.own_pass, self, task, node, rest...);
+  }
+
+  [[gnu::noinline]] static void run_for_another(ThreadState& thread, Engine* self, Task task, Node* node,
+                                                Rest... rest) {
+    run(thread, borrow_pass(*task).get(), self, task, node, rest...);
+  }
+
+  static void run(ThreadState& thread, Pass* pass, Engine* self, Task task, Node* node, Rest... rest) {
+    const NodeScope scope(thread, pass, *task, node);
     if (g.nan.load(std::memory_order_relaxed)) [[unlikely]] {
       shielded([&] { watch_for_nan(*node); });
     }

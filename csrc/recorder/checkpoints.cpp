@@ -33,24 +33,25 @@ std::atomic<bool> checkpoints_wait{false};
 void note_checkpoint_save(Save& save, const Save* recomputing) {
   if (save.site && (save.site->flags & kReentrantCheckpoint)) {
     save.counted_checkpoint = true;
+    save.unusual = true;
     waiting_serials.insert(save.serial);
     checkpoints_wait = true;
   }
-  if (recomputing == nullptr || !save.has_storage()) {
+  if (recomputing == nullptr || save.storage() == nullptr) {
     return;
   }
   // The first shadow since the checkpoint's forward has the values that it used.
   const Save* first = nullptr;
   for (auto shadow = shadows.rbegin(); shadow != shadows.rend() && (*shadow)->serial > recomputing->serial;
        ++shadow) {
-    if ((*shadow)->storage == save.storage && (*shadow)->damage && overlaps((*shadow)->layout, save.layout)) {
+    if ((*shadow)->storage() == save.storage() && (*shadow)->damage &&
+        overlaps((*shadow)->layout, save.layout)) {
       first = *shadow;
     }
   }
   if (first != nullptr) {
     const int64_t whole = first->layout.elements();
-    save.extras = std::make_unique<SaveExtras>(
-        SaveExtras{{}, first->damage, recomputing->moment(), whole == save.layout.elements() ? 0 : whole});
+    extras_of(save) = {{}, first->damage, recomputing->moment(), whole == save.layout.elements() ? 0 : whole};
   }
 }
 
@@ -63,10 +64,9 @@ void add_shadow(const c10::TensorImpl& written, const TensorLayout& layout) {
   Save& shadow = allocate_save();
   name->shadowed_at = shadow.serial;
   shadow.shadow = true;
-  shadow.storage = storage;
-  shadow.pin = weak_storage(written);
   shadow.layout = name->layout;
-  saves_by_storage.insert(shadow.by_storage, storage);
+  saves_by_storage.insert(shadow, storage);
+  pin_storage(shadow, written);
   shadows.push_back(&shadow);
 }
 
@@ -86,7 +86,7 @@ void trim_shadows() {
 }
 
 void note_replayed(const Save& save) {
-  replayed_storages.try_emplace(save.storage, save.pin);
+  replayed_storages.try_emplace(save.storage(), save.pin);
 }
 
 bool was_replayed(const c10::StorageImpl* storage) {

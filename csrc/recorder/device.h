@@ -12,11 +12,13 @@ namespace vprof {
 
 // Asks for the stream only where the tensor is real: a fake one's device may not exist.
 inline Place place_of(const c10::TensorImpl& tensor, const c10::StorageImpl* plain) {
-  if (plain == nullptr) {
+  if (plain == nullptr) [[unlikely]] {
     return {compat::device_of(tensor).value_or(c10::kCPU), 0};
   }
-  const c10::Device device = plain->device();
-  return {device, device.is_cpu() ? 0 : current_stream(device).id()};
+  if (const c10::Device device = plain->device(); !device.is_cpu()) [[unlikely]] {
+    return {device, current_stream(device).id()};
+  }
+  return {};
 }
 
 // Whether work put on the device's current stream would become part of a CUDA graph. True where that cannot

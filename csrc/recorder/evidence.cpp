@@ -194,7 +194,7 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     if (!save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl())) {
       about.storage = weak_storage(*tensor.unsafeGetTensorImpl());
     }
-    if (save->has_layout) {
+    if (save->storage() != nullptr) {
       about.layout = save->layout;
       about.has_shape = true;
       about.device = save->place.device;

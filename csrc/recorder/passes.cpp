@@ -10,14 +10,16 @@ namespace vprof {
 namespace {
 
 auto& running_passes = *new std::vector<std::shared_ptr<Pass>>;  // under g.lock
-std::atomic<uint64_t> last_pass_id{0};
+std::atomic<uint32_t> last_pass_id{0};
 
 // Needs the lock.
 void log_pass(Trace* trace, EventKind kind, const Pass& pass, uint64_t time, uint8_t flags) {
   if (trace != nullptr) {
-    Event& event = trace->append(kind, time, flags | (pass.is_step ? 0 : kNested));
-    event.site = trace->id_of(pass.call.site.get());
-    event.aux = pass.call.thread;
+    trace->append({.time = time,
+                   .site = trace->id_of(pass.call.site.get()),
+                   .aux = pass.call.thread,
+                   .kind = kind,
+                   .flags = static_cast<uint8_t>(flags | (pass.is_step ? 0 : kNested))});
   }
 }
 
@@ -37,6 +39,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
   auto pass = std::make_shared<Pass>();
   pass->id = ++last_pass_id;
   pass->call = {.site = current_site(thread), .thread = thread.number, .time = thread.clock.now()};
+  pass->frame = top_frame(thread);
   pass->first_root = roots[0].function.get();
   pass->older_saves = g.last_serial;
   pass->is_step = torch::autograd::get_current_graph_task_id() == -1 && !is_tracing();
@@ -99,15 +102,14 @@ TraceSteps current_steps(const ThreadState& thread) {
   return steps;
 }
 
-Pass* NodeScope::borrow(const Node* root) {
+std::shared_ptr<Pass> borrow_pass(const GraphTask& task) {
   std::lock_guard guard(g.lock);
   for (auto pass = running_passes.rbegin(); pass != running_passes.rend(); ++pass) {
-    if ((*pass)->first_root == root) {
-      borrowed_ = *pass;
-      break;
+    if ((*pass)->first_root == first_root(task)) {
+      return *pass;
     }
   }
-  return borrowed_.get();
+  return nullptr;
 }
 
 }  // namespace vprof

@@ -25,8 +25,9 @@ struct PassOutcome {
 };
 
 struct Pass : std::enable_shared_from_this<Pass> {
-  uint64_t id = 0;
+  uint32_t id = 0;
   Moment call;
+  const python::RawFrame* frame = nullptr;  // that made the call
   const Node* first_root = nullptr;
   uint64_t older_saves = 0;  // saves up to this serial number were made before it
   bool is_step = false;
@@ -43,44 +44,25 @@ void end_pass(Pass& pass, bool raised);
 // The traces that the running pass reports to, with its step in each.
 TraceSteps current_steps(const ThreadState& thread);
 
+inline const Node* first_root(const GraphTask& task) {
+  return task.graph_roots_.empty() ? nullptr : task.graph_roots_[0];
+}
+
+// The pass of another thread's backward call. A device's thread may still be in a node when that has raised.
+std::shared_ptr<Pass> borrow_pass(const GraphTask& task);
+
 // Marks this thread as running a node.
 class NodeScope {
  public:
-  NodeScope(ThreadState& thread, const GraphTask& task, Node* node)
-      : thread_(thread),
-        pass_(thread.pass),
-        node_(thread.node),
-        keep_graph_(thread.keep_graph),
-        checkpoint_(thread.checkpoint),
-        unpacking_(thread.unpacking) {
-    const Node* root = task.graph_roots_.empty() ? nullptr : task.graph_roots_[0];
-    const bool own = thread.own_pass != nullptr && thread.own_pass->first_root == root;
-    thread.pass = own ? thread.own_pass : borrow(root);
-    thread.node = node;
-    thread.keep_graph = task.keep_graph_;
-    thread.checkpoint = nullptr;
-    thread.unpacking = 0;
-  }
+  NodeScope(Running& running, Pass* pass, const GraphTask& task, Node* node)
+      : running_(running),
+        outer_(std::exchange(running, Running{pass, node, nullptr, 0, task.keep_graph_})) {}
   NodeScope(const NodeScope&) = delete;
-  ~NodeScope() {
-    thread_.pass = pass_;
-    thread_.node = node_;
-    thread_.keep_graph = keep_graph_;
-    thread_.checkpoint = checkpoint_;
-    thread_.unpacking = unpacking_;
-  }
+  ~NodeScope() { running_ = outer_; }
 
  private:
-  // A device's thread may still be in a node when the backward call has already raised.
-  [[gnu::noinline]] Pass* borrow(const Node* root);
-
-  ThreadState& thread_;
-  Pass* const pass_;
-  Node* const node_;
-  const bool keep_graph_;
-  const Save* const checkpoint_;
-  const int unpacking_;
-  std::shared_ptr<Pass> borrowed_;
+  Running& running_;
+  const Running outer_;
 };
 
 }  // namespace vprof

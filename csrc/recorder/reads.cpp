@@ -18,14 +18,15 @@ Node* reader(const ThreadState& thread) {
   with_log([&](Trace* trace) {
     save.overwrite_logged = false;
     if (trace != nullptr) {
-      Event& event = trace->append(EventKind::Read, time, 0);
-      event.value = save.serial;
-      event.site = trace->id_of(save.site);
-      event.aux = thread.number;
-      event.tensor = trace->id_of<TensorName>(save.name.get());
-      event.storage = storage_id(save.storage);
-      event.version = save.version;
-      event.place = trace->id_of(save.place);
+      trace->append({.time = time,
+                     .value = save.serial,
+                     .site = trace->id_of(save.site),
+                     .aux = thread.number,
+                     .tensor = trace->id_of<TensorName>(save.name.get()),
+                     .storage = storage_id(save.storage()),
+                     .version = save.version,
+                     .place = trace->id_of(save.place),
+                     .kind = EventKind::Read});
     }
   });
 }
@@ -38,7 +39,7 @@ void mark_read(const ThreadState& thread, Save& save) {
 
 // PyTorch is raising anyway, so here it costs nothing to wait for a device.
 void describe_values(Evidence& evidence, Damage& damage, const c10::TensorImpl& data, const Save& save) {
-  const bool in_place = plain_storage(data) && plain_storage(data) == save.storage;
+  const bool in_place = plain_storage(data) && plain_storage(data) == save.storage();
   if (!in_place || save.exempt) {
     return;
   }
@@ -68,7 +69,7 @@ VPROF_RARE void check_values(ThreadState& thread, const SavedVariable& saved, Sa
   bool replayed = false;
   {
     std::lock_guard guard(g.lock);
-    if (save.exempt || !save.has_storage() || save.consumed) {
+    if (save.exempt || save.storage() == nullptr || save.consumed) {
       return;
     }
     extras = save.extras ? *save.extras : SaveExtras();
@@ -78,7 +79,7 @@ VPROF_RARE void check_values(ThreadState& thread, const SavedVariable& saved, Sa
   if (extras.fingerprint.defined() && (extras.shadow || (save.read_by && rewrites_its_saves(thread.node)))) {
     extras.fingerprint.reset();
   }
-  const bool in_place = storage == save.storage;
+  const bool in_place = storage == save.storage();
   Damage::Comparison comparison;
   if (in_place && (damage || extras.fingerprint.defined())) {
     if (!damage) {
@@ -141,8 +142,7 @@ void keep_conflict(ThreadState& thread, Node* node, const SavedVariable& saved, 
 
 bool note_plain_read(ThreadState& thread, const SavedVariable& saved, Save* save) {
   if (save == nullptr || thread.pass == nullptr || !compat::saved_data(saved).defined() || is_stale(saved) ||
-      save->damaged.load(std::memory_order_relaxed) || save->extras || save->counted_checkpoint ||
-      g.nan.load(std::memory_order_relaxed)) {
+      save->unusual.load(std::memory_order_relaxed) || g.nan.load(std::memory_order_relaxed)) {
     return false;
   }
   if (save->name) {

@@ -1,34 +1,43 @@
 // A hash multimap threaded through its entries: adding and removing cost the same however many there are.
 #pragma once
 
-#include <vector>
+#include <array>
 
 #include "recorder/state.h"
 
 namespace vprof {
 
+// A Save derives from one of these for each index that it can be in.
+template <typename Key>
 struct Link {
-  const void* key = nullptr;
+  const Key* key = nullptr;
   Link* next = nullptr;
   Link** previous = nullptr;  // null while not in an index
-  Save* save = nullptr;
 };
 
-// Needs g.lock.
+inline void count_links(ptrdiff_t change) {
+  g.links.store(g.links.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
+}
+
+// Needs g.lock. Never frees its last table, since it must outlast static destructors.
+template <typename Key, typename Entry = Save>
 class SaveIndex {
  public:
-  void insert(Link& link, const void* key) {
-    if (4 * size_ >= buckets_.size()) [[unlikely]] {
+  // Returns whether the key is new.
+  bool insert(Link<Key>& link, const Key* key) {
+    if (size_ >= grow_at_) [[unlikely]] {
       grow();
     }
+    const bool is_new = !contains(key);
     link.key = key;
     push(link);
     ++size_;
     count_links(1);
+    return is_new;
   }
 
-  void erase(Link& link) {
-    if (link.previous != nullptr) {
+  void erase(Link<Key>& link) {
+    if (link.previous != nullptr) [[likely]] {
       *link.previous = link.next;
       if (link.next != nullptr) {
         link.next->previous = link.previous;
@@ -40,13 +49,13 @@ class SaveIndex {
   }
 
   // Needs no lock: a stale address is as harmless as any other.
-  void prefetch(const void* key) const {
-    const uintptr_t address = table_.load(std::memory_order_relaxed) + sizeof(Link*) * index(key);
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+  void prefetch(const Key* key) const {
+    const auto table = reinterpret_cast<uintptr_t>(buckets_.load(std::memory_order_relaxed));
+    __builtin_prefetch(reinterpret_cast<const void*>(table + sizeof(Link<Key>*) * index(key)), 1);
   }
 
-  bool contains(const void* key) {
-    Link* link = size_ ? bucket(key) : nullptr;
+  bool contains(const Key* key) {
+    Link<Key>* link = bucket(key);
     while (link != nullptr && link->key != key) {
       link = link->next;
     }
@@ -55,17 +64,17 @@ class SaveIndex {
 
   // `visit` may erase the save that it is given.
   template <typename Visit>
-  void for_each(const void* key, Visit&& visit) {
-    for (Link *link = bucket(key), *next; link != nullptr; link = next) {
+  void for_each(const Key* key, Visit&& visit) {
+    for (Link<Key>*link = bucket(key), *next; link != nullptr; link = next) {
       next = link->next;
       if (link->key == key) {
-        visit(*link->save);
+        visit(static_cast<Entry&>(*link));
       }
     }
   }
 
   void clear() {
-    for (Link*& head : buckets_) {
+    for (Link<Key>*& head : table()) {
       while (head != nullptr) {
         erase(*head);
       }
@@ -73,17 +82,17 @@ class SaveIndex {
   }
 
  private:
-  static void count_links(ptrdiff_t change) {
-    g.links.store(g.links.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
-  }
+  static constexpr int kFirstBits = 10;
+  static constexpr size_t kBucketsPerEntry = 4;
 
-  size_t index(const void* key) const {
+  size_t index(const Key* key) const {
     return reinterpret_cast<uintptr_t>(key) * 0x9E3779B97F4A7C15ull >> shift_.load(std::memory_order_relaxed);
   }
-  Link*& bucket(const void* key) { return buckets_[index(key)]; }
+  std::span<Link<Key>*> table() { return {buckets_.load(), size_t{1} << (64 - shift_)}; }
+  Link<Key>*& bucket(const Key* key) { return buckets_.load(std::memory_order_relaxed)[index(key)]; }
 
-  void push(Link& link) {
-    Link*& head = bucket(link.key);
+  void push(Link<Key>& link) {
+    Link<Key>*& head = bucket(link.key);
     link.next = head;
     link.previous = &head;
     if (head != nullptr) {
@@ -93,19 +102,26 @@ class SaveIndex {
   }
 
   VPROF_RARE void grow() {
+    const auto old = table();
+    buckets_ = new Link<Key>*[2 * old.size()]();
     --shift_;
-    for (Link* link : std::exchange(buckets_, std::vector<Link*>(2 * buckets_.size()))) {
+    grow_at_ *= 2;
+    for (Link<Key>* link : old) {
       while (link != nullptr) {
         push(*std::exchange(link, link->next));
       }
     }
-    table_ = reinterpret_cast<uintptr_t>(buckets_.data());
+    if (old.data() != first_table_.data()) {
+      delete[] old.data();
+    }
   }
 
-  std::vector<Link*> buckets_ = std::vector<Link*>(1024);
-  std::atomic<uintptr_t> table_ = reinterpret_cast<uintptr_t>(buckets_.data());
-  std::atomic<int> shift_ = 64 - 10;
+  static inline std::array<Link<Key>*, 1 << kFirstBits> first_table_ = {};  // there is one index for each Key
+
+  std::atomic<Link<Key>**> buckets_ = first_table_.data();
+  std::atomic<int> shift_ = 64 - kFirstBits;
   size_t size_ = 0;
+  size_t grow_at_ = (1 << kFirstBits) / kBucketsPerEntry;
 };
 
 }  // namespace vprof

@@ -20,57 +20,64 @@ std::atomic<const void*> tag_vtable{nullptr};
 // deleter of its fw_grad_ pointer, whose value stays as it was: it follows moves, and it learns of
 // destruction, the only release that Python Functions and dropped graphs give.
 struct Tag {
-  ForwardGradPtr forward_grad;
-
-  void operator()(torch::autograd::ForwardGrad*) { forward_grad.reset(); }
+  void operator()(torch::autograd::ForwardGrad*) {}
 };
 
-// Puts the shared_ptr's control block inside the Save.
+Save* owner_of(void* tag) {
+  return static_cast<Save*>(static_cast<SaveHead*>(tag));
+}
+
+// Puts the shared_ptr's control block inside the newest Save.
 template <typename T>
 struct TagAllocator {
   using value_type = T;
 
-  explicit TagAllocator(Save* owner) : save(owner) {}
+  TagAllocator() = default;
   template <typename U>
-  TagAllocator(const TagAllocator<U>& other) : save(other.save) {}
+  TagAllocator(const TagAllocator<U>&) {}
 
   T* allocate(size_t) {
     static_assert(sizeof(T) <= sizeof(Save::tag));
-    return reinterpret_cast<T*>(save->tag);
+    return reinterpret_cast<T*>(newest_save->tag);
   }
-  VPROF_HOT void deallocate(T*, size_t) {
-    if (!save->released) {
-      shielded([&] { note_destroyed(*save); });
+  VPROF_HOT void deallocate(T* tag, size_t) {
+    Save& save = *owner_of(tag);
+    if (!save.released) {
+      shielded([&] { note_destroyed(save); });
     }
-    discard(*save);
+    discard(save);
   }
-
-  Save* save;
 };
 
+VPROF_RARE void hold_forward_grad(Save& save, ForwardGradPtr& slot) {
+  save.forward_grad = std::move(slot);
+  save.has_forward_grad = true;
+}
+
+// Needs the lock, which must have been held since the save was allocated.
+void attach_tag(Save& save, SavedVariable& saved) {
+  ForwardGradPtr& slot = compat::forward_grad(saved);
+  auto* forward_grad = slot.get();
+  if (compat::control_block(slot) != nullptr) [[unlikely]] {
+    hold_forward_grad(save, slot);
+  }
+  std::construct_at(&slot, forward_grad, Tag{}, TagAllocator<Save>());
+  tag_vtable.store(*reinterpret_cast<const void* const*>(save.tag), std::memory_order_relaxed);
+}
+
 // Needs the lock. Returns the flags of the save's event.
-uint8_t index_save(Save& save, const SavedVariable& saved, const c10::TensorImpl& tensor,
-                   const c10::StorageImpl* storage) {
-  save.version = compat::saved_version(saved);
-  save.hooked = saved.has_hooks();
-  save.original = compat::saved_data(saved).unsafeGetTensorImpl() == &tensor ? &tensor : nullptr;
-  uint8_t flags = save.hooked ? kHooked : 0;
-  if (storage != nullptr) {
-    save.storage = storage;
+uint8_t index_save(Save& save, const c10::TensorImpl& tensor, const c10::StorageImpl* storage) {
+  uint8_t flags = 0;
+  if (storage != nullptr) [[likely]] {
     save.layout.assign(tensor);
-    save.has_layout = true;
-    if (save.hooked) {
-      save.pin = weak_storage(tensor);
-    }
-    flags |= saves_by_storage.contains(storage) ? 0 : kFirstOfStorage;
-    saves_by_storage.insert(save.by_storage, storage);
+    flags = saves_by_storage.insert(save, storage) ? kFirstOfStorage : 0;
   }
-  // PyTorch never checks the version of a hooked save.
-  if (const void* counter = compat::counter_of(tensor); counter != nullptr && !save.hooked) {
-    saves_by_counter.insert(save.by_counter, counter);
-  }
-  if (Named* name = find_name(storage, tensor)) {
-    save.name = NamedPtr::reclaim_copy(name);
+  if (save.hooked) [[unlikely]] {
+    // PyTorch never checks the version of a hooked save.
+    pin_storage(save, tensor);
+    flags |= kHooked;
+  } else if (const void* counter = compat::counter_of(tensor)) [[likely]] {
+    saves_by_counter.insert(save, counter);
   }
   return flags;
 }
@@ -99,26 +106,28 @@ VPROF_RARE void before_first_save() {
   }
 }
 
-// Takes the lock. What it drops frees tensors, which must happen outside it.
+// Needs the lock, and lets go of it for a moment: what it drops frees tensors.
 VPROF_RARE void drop_rare_parts(Save& save) {
-  std::shared_ptr<Damage> damage;
-  std::unique_ptr<SaveExtras> extras;
-  WeakStorage pin = no_storage();
-  std::lock_guard guard(g.lock);
-  damage = std::move(save.damage);
-  extras = std::move(save.extras);
-  pin.swap(save.pin);
+  {
+    const auto parts = std::tuple(std::move(save.damage), std::move(save.extras), std::move(save.pin));
+    g.lock.unlock();
+  }
+  g.lock.lock();
+}
+
+VPROF_RARE void forget_rare_facts(Save& save) {
+  save.forward_grad.reset();
+  if (save.counted_checkpoint) {
+    checkpoint_ended(save.serial);
+  }
 }
 
 // Needs the lock, and may let go of it for a moment. Once unlinked, a save gains nothing more.
-void retire_save(Save& save, std::unique_lock<SpinLock>& guard) {
+void retire_save(Save& save) {
   unlink(save);
-  if (save.damage || save.extras || save.hooked || save.shadow) [[unlikely]] {
-    guard.unlock();
+  if (save.unusual.load(std::memory_order_relaxed)) [[unlikely]] {
     drop_rare_parts(save);
-    guard.lock();
   }
-  save.storage = nullptr;
 }
 
 VPROF_RARE void add_fingerprint(Save& save, const c10::Storage& storage) {
@@ -127,30 +136,25 @@ VPROF_RARE void add_fingerprint(Save& save, const c10::Storage& storage) {
   if (values.defined() && !may_be_capturing(values.device())) {
     at::Tensor hash = fingerprint(values);
     std::lock_guard guard(g.lock);
-    if (!save.extras) {
-      save.extras = std::make_unique<SaveExtras>();
-    }
-    save.extras->fingerprint = std::move(hash);
+    extras_of(save).fingerprint = std::move(hash);
   }
 }
 
 }  // namespace
-
-SaveIndex& saves_by_storage = *new SaveIndex;
-SaveIndex& saves_by_counter = *new SaveIndex;
 
 Save& allocate_save() {
   if (free_saves == nullptr) [[unlikely]] {
     grow_pool();
   }
   Save& save = *std::exchange(free_saves, free_saves->neighbour);
-  prefetch_save<5>(free_saves);
+  prefetch_save<4>(free_saves);
   save.neighbour = std::exchange(newest_save, &save);
   static_cast<SaveFlags&>(save) = {};
   save.site = save.freed_by = nullptr;
-  save.storage = nullptr;
+  save.ByStorage::key = nullptr;
   save.serial = g.last_serial.load(std::memory_order_relaxed) + 1;
   g.last_serial.store(save.serial, std::memory_order_relaxed);
+  save.unusual.store(false, std::memory_order_relaxed);
   save.damaged.store(false, std::memory_order_relaxed);
   save.consumed.store(false, std::memory_order_relaxed);
   save.read_by.store(0, std::memory_order_relaxed);
@@ -158,36 +162,49 @@ Save& allocate_save() {
 }
 
 void unlink(Save& save) {
-  saves_by_storage.erase(save.by_storage);
-  saves_by_counter.erase(save.by_counter);
+  saves_by_storage.erase(save);
+  saves_by_counter.erase(save);
 }
 
 const std::shared_ptr<Damage>& damage_of(Save& save) {
   if (!save.damage) {
     using Kind = Damage::Kind;
     const Kind kind = save.shadow ? Kind::Shadow : save.hooked ? Kind::Hooked : Kind::Checked;
-    save.damage = std::make_shared<Damage>(kind, save.has_storage() ? save.layout : TensorLayout(),
-                                           save.version, save.site ? save.site->stack_key : 0);
+    save.damage = std::make_shared<Damage>(kind, save.storage() ? save.layout : TensorLayout(), save.version,
+                                           save.site ? save.site->stack_key : 0);
+    save.unusual.store(true, std::memory_order_relaxed);
     save.damaged.store(true, std::memory_order_release);
   }
   return save.damage;
 }
 
+SaveExtras& extras_of(Save& save) {
+  if (!save.extras) {
+    save.extras = std::make_unique<SaveExtras>();
+    save.unusual.store(true, std::memory_order_relaxed);
+  }
+  return *save.extras;
+}
+
+[[gnu::noinline]] void pin_storage(Save& save, const c10::TensorImpl& tensor) {
+  if (save.storage() != nullptr) {
+    save.pin = weak_storage(tensor);
+    save.unusual.store(true, std::memory_order_relaxed);
+  }
+}
+
 void discard(Save& save) {
-  const uint64_t checkpoint = save.counted_checkpoint ? save.serial : 0;
-  {
-    std::unique_lock guard(g.lock);
-    if (!save.released) {
-      retire_save(save, guard);
-    }
-    save.name.reset();
-    let_go(save.site);
-    let_go(save.freed_by);
-    prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_saves, &save)));
+  if (save.has_forward_grad || save.counted_checkpoint) [[unlikely]] {
+    forget_rare_facts(save);
   }
-  if (checkpoint) [[unlikely]] {
-    checkpoint_ended(checkpoint);
+  std::lock_guard guard(g.lock);
+  if (!save.released) {
+    retire_save(save);
   }
+  save.name.reset();
+  let_go(save.site);
+  let_go(save.freed_by);
+  prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_saves, &save)));
 }
 
 Save* save_of(const SavedVariable& saved) {
@@ -195,61 +212,57 @@ Save* save_of(const SavedVariable& saved) {
   // Save.
   void* block = compat::control_block(compat::forward_grad(saved));
   return block && *static_cast<const void* const*>(block) == tag_vtable.load(std::memory_order_relaxed)
-             ? static_cast<Save*>(static_cast<SaveHead*>(block))
+             ? owner_of(block)
              : nullptr;
 }
 
-void on_save(SavedVariable& saved, const at::Tensor& tensor) {
+void on_save(SavedVariable& saved, const c10::TensorImpl& tensor) {
   ThreadState& thread = this_thread();
-  if (thread.depth > 0 || !tensor.defined()) {
+  if (thread.depth > 0) [[unlikely]] {
     return;
   }
   if (g.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
     before_first_save();
   }
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  const c10::StorageImpl* storage = plain_storage(impl);
-  const Place place = place_of(impl, storage);
   const Here here(thread);
+  const c10::StorageImpl* storage = plain_storage(tensor);
+  const Place place = place_of(tensor, storage);
   const uint64_t time = thread.clock.now();
-  SitePtr interned;
   std::unique_lock guard(g.lock);
-  Site* site = here.known();
-  if (site == nullptr) [[unlikely]] {
-    guard.unlock();
-    interned = here.site();
-    site = interned.get();
-    guard.lock();
-  }
+  Site* site = here.site();
   Trace* trace = g.sink;
-  if (trace == nullptr) {
+  if (trace == nullptr) [[unlikely]] {
     return;
   }
   Save& save = allocate_save();
-  ForwardGradPtr& slot = compat::forward_grad(saved);
-  auto* forward_grad = slot.get();
-  slot = ForwardGradPtr(forward_grad, Tag{std::move(slot)}, TagAllocator<Save>(&save));
-  tag_vtable.store(*reinterpret_cast<const void* const*>(save.tag), std::memory_order_relaxed);
+  attach_tag(save, saved);
   save.site = hold(site);
   save.time = time;
   save.place = place;
   save.thread = thread.number;
-  save.replay = saved.has_hooks() && thread.unpacking > 0;
-  const uint8_t flags = index_save(save, saved, impl, storage);
+  save.version = compat::saved_version(saved);
+  save.hooked = saved.has_hooks();
+  save.replay = save.hooked && thread.unpacking > 0;
+  save.original = compat::saved_data(saved).unsafeGetTensorImpl() == &tensor ? &tensor : nullptr;
+  const uint8_t flags = index_save(save, tensor, storage);
+  Named* name = find_name(storage, tensor);
+  std::construct_at(&save.name, NamedPtr::reclaim_copy(name));
   if (thread.checkpoint != nullptr || (site && (site->flags & kReentrantCheckpoint))) [[unlikely]] {
     note_checkpoint_save(save, thread.checkpoint);
   }
-  Event& event = trace->append(EventKind::Save, time, flags);
-  event.value = storage ? storage->nbytes() : 0;
-  event.site = trace->id_of(site);
-  event.aux = thread.number;
-  event.tensor = trace->id_of<TensorName>(save.name.get());
-  event.storage = storage_id(storage);
-  event.version = save.version;
-  event.place = trace->id_of(place);
-  end_log(guard);
+  trace->append({.time = time,
+                 .value = storage ? storage->nbytes() : 0,
+                 .site = trace->id_of(site),
+                 .aux = thread.number,
+                 .tensor = trace->id_of<TensorName>(name),
+                 .storage = storage_id(storage),
+                 .version = save.version,
+                 .place = trace->id_of(place),
+                 .kind = EventKind::Save,
+                 .flags = flags});
+  end_log(guard, trace);
   if (g.deep.load(std::memory_order_relaxed) && storage != nullptr) [[unlikely]] {
-    add_fingerprint(save, compat::storage_of(impl));
+    add_fingerprint(save, compat::storage_of(tensor));
   }
 }
 
@@ -261,9 +274,9 @@ void on_late_hooks(SavedVariable& saved) {
   }
   std::lock_guard guard(g.lock);
   save->hooked = true;
-  saves_by_counter.erase(save->by_counter);
-  if (save->has_storage() && save->storage == plain_storage(*data.unsafeGetTensorImpl())) {
-    save->pin = weak_storage(*data.unsafeGetTensorImpl());
+  saves_by_counter.erase(*save);
+  if (save->storage() && save->storage() == plain_storage(*data.unsafeGetTensorImpl())) {
+    pin_storage(*save, *data.unsafeGetTensorImpl());
   } else {
     save->exempt = true;
   }
@@ -275,11 +288,11 @@ void on_release(SavedVariable& saved) {
     return;
   }
   const Pass* pass = this_thread().pass;
-  std::unique_lock guard(g.lock);
+  std::lock_guard guard(g.lock);
   if (const Save* next = save->neighbour) {
-    prefetch_save<4>(next->neighbour);  // saves are never freed, so a stale neighbour is safe to follow
+    prefetch_save<2>(next->neighbour);  // saves are never freed, so a stale neighbour is safe to follow
   }
-  retire_save(*save, guard);
+  retire_save(*save);
   save->released = true;
   if (pass != nullptr) {
     save->freed_by = hold(pass->call.site.get());

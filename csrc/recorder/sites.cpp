@@ -1,5 +1,6 @@
 #include "recorder/sites.h"
 
+#include <c10/util/ScopeExit.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -7,7 +8,6 @@
 #include "recorder/catalog.h"
 #include "recorder/lifetimes.h"
 #include "recorder/passes.h"
-#include "recorder/stack_hash.h"
 
 namespace vprof {
 namespace {
@@ -16,21 +16,19 @@ constexpr size_t kMostFrames = 1024;
 constexpr size_t kOuterFramesKept = 64;
 constexpr size_t kMostCachedSites = 1 << 16;
 
-// A hash of addresses means the same stack only while the objects at those addresses live.
+// A hash of addresses means the same stack only while the objects at those addresses live. A site's valid_at
+// is the value of watched_deaths at which they last did.
 struct CachedSite {
   SitePtr site;
-  uint64_t valid_at = 0;  // the value of watched_deaths
-  std::unique_ptr<std::vector<std::shared_ptr<Watched>>> objects;
+  std::vector<std::shared_ptr<Watched>> objects;
 
   bool valid() {
     const uint64_t deaths = watched_deaths.load(std::memory_order_acquire);
-    return valid_at == deaths || revalidate(deaths);
-  }
-
-  VPROF_RARE bool revalidate(uint64_t deaths) {
-    const bool alive = std::ranges::all_of(*objects, [](const auto& object) { return object->alive.load(); });
-    valid_at = alive ? deaths : valid_at;
-    return alive;
+    if (site->valid_at != deaths &&
+        std::ranges::all_of(objects, [](auto& each) { return each->alive.load(); })) {
+      site->valid_at = deaths;
+    }
+    return site->valid_at == deaths;
   }
 };
 
@@ -39,26 +37,31 @@ struct AlreadyHashed {
   size_t operator()(uint64_t hash) const { return hash; }
 };
 
-const PyObject* module_call_code = nullptr;
-auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;  // under g.lock
+// All under g.lock.
+auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;
 size_t sweep_sites_at = 256;
-Site* last_site = nullptr;
-
-// Sites that have left the cache, until nothing refers to them.
-auto& retired_sites = *new std::vector<SitePtr>;  // under g.lock
+auto& retired_sites = *new std::vector<SitePtr>;  // they have left the cache, but something may refer to them
 size_t sweep_retired_at = 256;
 
+// Steps repeat, so the next site is nearly always the last one again, or the one that followed it last time.
+Site* const no_site = new Site;
+Site* last_site = no_site;
+
 void retire(SitePtr site) {
-  last_site = nullptr;
-  if (retired_sites.size() >= sweep_retired_at) {
-    std::erase_if(retired_sites,
-                  [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
-    sweep_retired_at = 256 + 2 * retired_sites.size();
-  }
+  site->valid_at = no_site->valid_at;
   retired_sites.push_back(std::move(site));
 }
 
-void cache_site(uint64_t hash, CachedSite entry) {
+void sweep_retired() {
+  last_site = no_site->next = no_site;
+  for (auto& [hash, cached] : site_cache) {
+    cached.site->next = no_site;
+  }
+  std::erase_if(retired_sites, [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
+  sweep_retired_at = 256 + 2 * retired_sites.size();
+}
+
+void cache_site(CachedSite entry) {
   std::lock_guard guard(g.lock);
   if (site_cache.size() >= sweep_sites_at) {
     const bool too_many = site_cache.size() >= kMostCachedSites;
@@ -72,15 +75,30 @@ void cache_site(uint64_t hash, CachedSite entry) {
     }
     sweep_sites_at = 256 + 2 * site_cache.size();
   }
-  if (SitePtr replaced = std::exchange(site_cache[hash], std::move(entry)).site) {
+  CachedSite& slot = site_cache[entry.site->hash];
+  if (SitePtr replaced = std::exchange(slot, std::move(entry)).site) {
     retire(std::move(replaced));
+  }
+  if (retired_sites.size() >= sweep_retired_at) {
+    sweep_retired();
   }
 }
 
-VPROF_RARE StackHasher* prepare_thread(ThreadState& thread, PyThreadState* python) {
-  thread_local StackHasher per_thread;  // a thread's Python frames are gone before this is
-  thread.main_python = syscall(SYS_gettid) == getpid() ? python : nullptr;
-  return thread.hasher = &per_thread;
+[[gnu::noinline]] PyThreadState* ask_for_python(ThreadState& thread) {
+  thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+  PyThreadState* python = PyGILState_GetThisThreadState();
+  thread.main_python = is_main ? python : nullptr;
+  return python;
+}
+
+// A device's backward thread has an empty or partial stack. The backward call's goes in front.
+[[gnu::noinline]] Site* site_of_other_threads_call(const ThreadState& thread) {
+  for (const Pass* pass = thread.pass; pass != nullptr; pass = pass->outer.get()) {
+    if (pass->call.thread != thread.number && pass->call.site) {
+      return pass->call.site.get();
+    }
+  }
+  return nullptr;
 }
 
 struct Instruction {
@@ -88,13 +106,13 @@ struct Instruction {
   int offset;
 };
 
-std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<StackHasher::Level>& levels,
+std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<const python::RawFrame*>& levels,
                                                     std::vector<std::shared_ptr<Watched>>& objects) {
   std::vector<Instruction> stack, unknown;
   py::list requests;
-  for (const auto& level : levels) {
-    if (const int offset = python::instruction_offset(level.frame); offset >= 0) {
-      PyObject* code = python::executable(level.frame);
+  for (const python::RawFrame* level : levels) {
+    if (const int offset = python::instruction_offset(level); offset >= 0) {
+      PyObject* code = python::executable(level);
       const auto& watched = objects.emplace_back(watch(code));
       stack.push_back({watched, offset});
       if (!watched->frames.contains(offset)) {
@@ -140,23 +158,29 @@ void seal_site(Site& site) {
   site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
 }
 
-VPROF_RARE SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const Site* prefix) {
+SitePtr intern_site(const python::RawFrame* top, uint64_t hash, const Site* prefix) {
   host::Gil gil;
   if (!gil) {
     return {};
   }
   on_new_site();
+  std::vector<const python::RawFrame*> levels;
+  for (const python::RawFrame* level = top; level != nullptr; level = python::caller(level)) {
+    levels.push_back(level);
+  }
+  std::ranges::reverse(levels);
   auto site = c10::make_intrusive<Site>();
-  auto objects = std::make_unique<std::vector<std::shared_ptr<Watched>>>();
-  site->frames = frames_of(hasher.levels(), *objects);
+  std::vector<std::shared_ptr<Watched>> objects;
+  site->hash = hash;
+  site->frames = frames_of(levels, objects);
   if (prefix != nullptr) {
     site->frames.insert(site->frames.begin(), prefix->frames.begin(), prefix->frames.end());
   }
   std::vector<PyObject*> running;
-  for (const auto& level : hasher.levels()) {
-    if (level.module != nullptr) {
-      running.push_back(level.module);
-      objects->push_back(watch(level.module));
+  for (const python::RawFrame* level : levels) {
+    if (PyObject* module = running_module(level)) {
+      running.push_back(module);
+      objects.push_back(watch(module));
     }
   }
   site->module = label_innermost(running);
@@ -164,10 +188,10 @@ VPROF_RARE SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const S
   if (site->flags & kReentrantCheckpoint) {
     search_for_parameters();
   }
-  std::ranges::sort(*objects);
-  objects->erase(std::unique(objects->begin(), objects->end()), objects->end());
-  objects->shrink_to_fit();
-  cache_site(hash, {site, watched_deaths, std::move(objects)});
+  std::ranges::sort(objects);
+  objects.erase(std::unique(objects.begin(), objects.end()), objects.end());
+  objects.shrink_to_fit();
+  cache_site({site, std::move(objects)});
   return site;
 }
 
@@ -175,49 +199,62 @@ VPROF_RARE SitePtr intern_site(uint64_t hash, const StackHasher& hasher, const S
 
 void (*on_new_site)() = [] {};
 
-void set_module_call(PyObject* code) {
-  module_call_code = py::handle(code).inc_ref().ptr();
+const python::RawFrame* top_frame(ThreadState& thread) {
+  PyThreadState* python = thread.main_python;
+  if (python == nullptr) [[unlikely]] {
+    python = ask_for_python(thread);
+  }
+  return python ? python::top_frame(python) : nullptr;
 }
 
-Here::Here(ThreadState& thread) {
-  // A device's backward thread has an empty or partial stack. The backward call's goes in front.
-  for (const Pass* pass = thread.pass; pass != nullptr && prefix_ == nullptr; pass = pass->outer.get()) {
-    prefix_ = pass->call.thread == thread.number ? nullptr : pass->call.site.get();
+Here::Here(ThreadState& thread) : top_(top_frame(thread)) {
+  uint64_t outer_key = 0;
+  if (const Pass* pass = thread.pass) {
+    if (top_ == pass->frame || top_ == nullptr) [[likely]] {
+      top_ = nullptr;
+      outer_ = pass->call.site.get();
+      return;
+    }
+    outer_ = site_of_other_threads_call(thread);
+    outer_key = outer_ ? outer_->key : 0;
   }
-  PyThreadState* python = thread.main_python ? thread.main_python : PyGILState_GetThisThreadState();
-  if (python::RawFrame* top = python ? python::top_frame(python) : nullptr) {
-    hasher_ = thread.hasher ? thread.hasher : prepare_thread(thread, python);
-    hash_ = mix(hasher_->hash(top, module_call_code), prefix_ ? prefix_->key : 0);
-  }
-}
-
-Site* Here::known() const {
-  if (hasher_ == nullptr) {
-    return prefix_;
-  }
-  const auto cached = site_cache.find(hash_);
-  if (cached == site_cache.end() || !cached->second.valid()) [[unlikely]] {
-    return nullptr;
-  }
-  // Steps repeat, so the site that came next last time will come next again.
-  Site* site = cached->second.site.get();
-  if (Site* last = std::exchange(last_site, site)) {
-    last->followed_by[0] = site;
-    last->followed_by[1] = &*cached;
-  }
-  __builtin_prefetch(site->followed_by[0], 1);
-  __builtin_prefetch(site->followed_by[1]);
-  return site;
-}
-
-SitePtr Here::site() const {
-  {
-    std::lock_guard guard(g.lock);
-    if (Site* site = known(); site != nullptr || hasher_ == nullptr) {
-      return SitePtr::reclaim_copy(site);
+  if (top_ != nullptr) [[likely]] {
+    hash_ = thread.hasher.hash(top_) + outer_key;
+    // Outside backward the thread has just let go of the GIL, and must take it again at once anyway.
+    if (thread.hasher.wants_anchors() && thread.pass == nullptr) [[unlikely]] {
+      thread.hasher.drop_anchors();
     }
   }
-  return intern_site(hash_, *hasher_, prefix_);
+}
+
+Site* Here::site() const {
+  if (top_ == nullptr) {
+    return outer_;
+  }
+  Site* site = last_site->hash == hash_ ? last_site : last_site->next;
+  if (site->hash != hash_ || site->valid_at != watched_deaths.load(std::memory_order_acquire)) [[unlikely]] {
+    return look_up(top_, hash_, outer_);
+  }
+  __builtin_prefetch(site->next, 1);
+  return last_site = site;
+}
+
+Site* Here::look_up(const python::RawFrame* top, uint64_t hash, Site* outer) {
+  if (const auto cached = site_cache.find(hash); cached != site_cache.end() && cached->second.valid()) {
+    last_site->next = cached->second.site.get();
+    return last_site = last_site->next;
+  }
+  SitePtr site;  // the cache or retired_sites has it too, and sweeps need the lock
+  g.lock.unlock();
+  const auto relock = c10::make_scope_exit([] { g.lock.lock(); });
+  site = intern_site(top, hash, outer);
+  return site.get();
+}
+
+SitePtr current_site(ThreadState& thread) {
+  const Here here(thread);
+  std::lock_guard guard(g.lock);
+  return SitePtr::reclaim_copy(here.site());
 }
 
 }  // namespace vprof

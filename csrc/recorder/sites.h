@@ -5,11 +5,11 @@
 
 namespace vprof {
 
-// The code object of Module.__call__, whose first local is the running module.
-void set_module_call(PyObject* code);
-
 // Called with the GIL at each new site, which is when a library may have been loaded.
 extern void (*on_new_site)();
+
+// Null on a thread that is running no Python.
+const python::RawFrame* top_frame(ThreadState& thread);
 
 // This thread's present stack. Make one without the lock. Its site is null on a thread with no Python frames,
 // outside backward.
@@ -17,20 +17,20 @@ class Here {
  public:
   explicit Here(ThreadState& thread);
 
-  // Needs the lock. Null for a stack that is new.
-  Site* known() const;
-  // Takes the lock, and for a new stack the GIL.
-  [[gnu::noinline]] SitePtr site() const;
+  // Needs the lock, and the site lasts until that is released. For a new stack, lets go of it and takes the
+  // GIL.
+  Site* site() const;
 
  private:
-  Site* prefix_ = nullptr;
-  StackHasher* hasher_ = nullptr;
+  VPROF_RARE static Site* look_up(const python::RawFrame* top, uint64_t hash, Site* outer);
+
+  const python::RawFrame* top_;  // null where there is nothing to add to outer_
   uint64_t hash_ = 0;
+  Site* outer_ = nullptr;
 };
 
-inline SitePtr current_site(ThreadState& thread) {
-  return Here(thread).site();
-}
+// Takes the lock.
+SitePtr current_site(ThreadState& thread);
 
 // These need the lock. A site lives while it has holders.
 inline Site* hold(Site* site) {

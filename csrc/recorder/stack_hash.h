@@ -1,8 +1,10 @@
 // Hashes a thread's Python stack without the GIL: instruction pointers, and the modules that are running.
+//
+// While a function's call lasts, no frame outside it can move on. So a deep stack is walked only as far as an
+// anchor: a frame that we have marked, with the hash of all that is outside it.
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "compat/attributes.h"
 #include "compat/python.h"
@@ -10,68 +12,55 @@
 
 namespace vprof {
 
-// Remembers the last stack. A frame cannot be marked, so each outer one must be looked at again, but
-// comparing it with the remembered one does not wait on a chain of pointers as walking does.
+// The code object of Module.__call__, whose first local is the running module.
+inline const PyObject* module_call_code = nullptr;
+
+inline PyObject* running_module(const python::RawFrame* frame) {
+  return python::executable(frame) == module_call_code ? python::first_local(frame) : nullptr;
+}
+
+// One for each thread. Starts out zeroed.
 class StackHasher {
  public:
-  struct Level {
-    python::RawFrame* frame;
-    python::RawFrame* caller;
-    uintptr_t position;
-    PyObject* module;  // where this frame is a module's __call__
-    uint64_t hash;     // of this frame and all outside it
-  };
-
-  [[gnu::noinline]] VPROF_HOT uint64_t hash(python::RawFrame* top, const PyObject* module_call) {
-    size_t unchanged = 0;
-    changed_.clear();
-    for (python::RawFrame* frame = top; frame != nullptr; frame = python::caller(changed_.back())) {
-      const size_t index = index_of_[slot(frame)];
-      if (index >= levels_.size() || levels_[index].frame != frame) {
-        changed_.push_back(frame);
-        continue;
+  // A polynomial, so that a stack has one hash wherever its anchors are.
+  uint64_t hash(const python::RawFrame* frame) {
+    uint64_t sum = 0, weight = 1;
+    uint32_t depth = 0;
+    do {
+      sum +=
+          weight * mix(python::position(frame), kBase * reinterpret_cast<uintptr_t>(running_module(frame)));
+      weight *= kBase;
+      if (const size_t mark = python::mark_of(frame); mark < kAnchors) [[unlikely]] {
+        if (anchors_[mark].frame == frame) {
+          sum += weight * anchors_[mark].outside;
+          break;
+        }
       }
-      // Going outwards, each frame is known to exist because the one before it still points to it.
-      const Level* level = &levels_[index];
-      while (is_current(*level) && level->caller != nullptr) {
-        --level;
-      }
-      if (is_current(*level)) {
-        unchanged = index + 1;
-        break;
-      }
-      for (const Level* inner = &levels_[index] + 1; inner != level;) {
-        changed_.push_back((--inner)->frame);
-      }
-    }
-    levels_.resize(unchanged);
-    uint64_t hash = unchanged ? levels_.back().hash : 1;
-    for (auto next = changed_.rbegin(); next != changed_.rend(); ++next) {
-      python::RawFrame* frame = *next;
-      PyObject* module = python::executable(frame) == module_call ? python::first_local(frame) : nullptr;
-      hash = mix(hash, python::position(frame));
-      if (module != nullptr) {
-        hash = mix(hash, reinterpret_cast<uintptr_t>(module));
-      }
-      index_of_[slot(frame)] = static_cast<uint32_t>(levels_.size());
-      levels_.push_back({frame, python::caller(frame), python::position(frame), module, hash});
-    }
-    return hash;
+      ++depth;
+    } while ((frame = python::caller(frame)) != nullptr);
+    walked_ += depth > kShallow ? depth : 0;
+    return sum;
   }
 
-  // The stack last hashed, outermost first.
-  const std::vector<Level>& levels() const { return levels_; }
+  // Whether walking deep stacks has by now cost many times what dropping anchors does.
+  bool wants_anchors() const { return walked_ > kWalkedPerDrop; }
+  // Takes the GIL.
+  VPROF_RARE void drop_anchors();
 
  private:
-  static bool is_current(const Level& level) {
-    return python::position(level.frame) == level.position && python::caller(level.frame) == level.caller &&
-           (level.module == nullptr || python::first_local(level.frame) == level.module);
-  }
-  static size_t slot(const python::RawFrame* frame) { return reinterpret_cast<uintptr_t>(frame) / 32 % 256; }
+  static constexpr uint64_t kBase = 0xD1342543DE82EF95ull;
+  static constexpr uint32_t kShallow = 32;
+  static constexpr uint64_t kWalkedPerDrop = 8192;
+  static constexpr size_t kAnchors = 8;
 
-  std::vector<Level> levels_;
-  std::vector<python::RawFrame*> changed_;
-  std::array<uint32_t, 256> index_of_ = {};  // a hint: where in levels_ a frame may be
+  struct Anchor {
+    const python::RawFrame* frame;
+    uint64_t outside;
+  };
+
+  uint64_t walked_;
+  size_t next_anchor_;
+  std::array<Anchor, kAnchors> anchors_;  // by mark
 };
 
 }  // namespace vprof

@@ -25,6 +25,10 @@ void choose_sink() {
 
 constinit thread_local ThreadState thread_state{};
 
+void number_thread(ThreadState& thread) {
+  thread.number = ++g.threads;
+}
+
 void report_internal_error(const std::exception& error) {
   static std::atomic<bool> reported{false};
   if (!reported.exchange(true)) {
@@ -62,6 +66,11 @@ void open_files(bool has_saved) {
   }
   std::lock_guard guard(g.lock);
   choose_sink();
+}
+
+void flush_full_buffer() {
+  open_files(false);
+  flush_traces();
 }
 
 void count_in_traces(uint64_t Status::* counter, uint64_t amount) {

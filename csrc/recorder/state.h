@@ -7,13 +7,13 @@
 #pragma once
 
 #include "compat/torch.h"
+#include "recorder/stack_hash.h"
 #include "trace/trace.h"
 
 namespace vprof {
 
 struct Pass;
 struct Save;
-class StackHasher;
 
 // A writing operator. These live for ever.
 struct Op : OpName {
@@ -33,14 +33,22 @@ struct Moment {
   uint64_t time = 0;
 };
 
+// The node that a thread is running, and what belongs to it.
+struct Running {
+  Pass* pass;
+  Node* node;
+  const Save* checkpoint;
+  int unpacking;  // inside a saved-tensor unpack hook
+  bool keep_graph;
+};
+
 // Trivially destructible, since a save may die after this thread's destructors have run.
-struct ThreadState {
-  uint32_t number;
-  EventClock clock;
-  StackHasher* hasher;
+struct ThreadState : Running {
+  Pass* own_pass;              // the innermost backward call made by this thread
   PyThreadState* main_python;  // on the main thread, where it lasts; others ask each time
-  int depth;                   // inside a writing kernel, or inside the recorder itself
-  int unpacking;               // inside a saved-tensor unpack hook
+  uint32_t number;
+  int depth;  // inside a writing kernel, or inside the recorder itself
+  EventClock clock;
 
   // The last write, for the version bump that follows it.
   Op* last_op;
@@ -50,12 +58,7 @@ struct ThreadState {
   // Saves up to this serial number predate the last operator that writes to its own saves.
   uint64_t older_saves;
 
-  Pass* own_pass;  // the innermost backward call made by this thread
-  // The node that this thread is running, and what belongs to it.
-  Pass* pass;
-  Node* node;
-  bool keep_graph;
-  const Save* checkpoint;
+  StackHasher hasher;
 };
 
 struct alignas(64) Recorder {
@@ -94,11 +97,13 @@ inline bool watching() {
   return recording() || g.links.load(std::memory_order_relaxed) != 0;
 }
 
+VPROF_RARE void number_thread(ThreadState& thread);
+
 [[gnu::always_inline]] inline ThreadState& this_thread() {
   ThreadState* thread = &thread_state;
   asm("" : "+r"(thread));  // or the compiler looks the address up again at each use
   if (thread->number == 0) [[unlikely]] {
-    thread->number = ++g.threads;
+    number_thread(*thread);
   }
   return *thread;
 }
@@ -133,13 +138,15 @@ VPROF_RARE void flush_traces();
 VPROF_RARE void open_files(bool has_saved);
 void count_in_traces(uint64_t Status::* counter, uint64_t amount = 1);
 
+VPROF_RARE void flush_full_buffer();
+
 // Lets go of the lock after events were appended, and flushes the buffer if it is full.
-inline void end_log(std::unique_lock<SpinLock>& guard) {
-  const bool full = g.sink && g.sink->wants_flush();
-  guard.unlock();
+inline void end_log(std::unique_lock<SpinLock>& guard, const Trace* sink) {
+  const bool full = sink != nullptr && sink->wants_flush();
+  guard.release();
+  g.lock.unlock();
   if (full) [[unlikely]] {
-    open_files(false);
-    flush_traces();
+    flush_full_buffer();
   }
 }
 
@@ -147,7 +154,7 @@ template <typename Work>
 void with_log(Work&& work) {
   std::unique_lock guard(g.lock);
   work(g.sink);
-  end_log(guard);
+  end_log(guard, g.sink);
 }
 
 inline uint32_t storage_id(const void* storage) {

@@ -3,6 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include "compat/attributes.h"
 #include "compat/torch.h"
 
 namespace vprof {
@@ -22,11 +23,13 @@ inline WeakStorage weak_storage(const c10::TensorImpl& tensor) {
 // quantized, meta, symbolic, and wrappers such as DTensor and torch.func's.
 inline c10::StorageImpl* plain_storage(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
-  const c10::DispatchKeySet keys = tensor.key_set();
-  const bool dense =
-      keys.has_all(c10::DispatchKeySet(Key::CPU)) || keys.has_all(c10::DispatchKeySet(Key::CUDA));
-  if (!dense || compat::wraps_another(tensor) || keys.has(Key::ZeroTensor) ||
-      !compat::has_plain_sizes(tensor)) {
+  constexpr c10::DispatchKeySet kDense(Key::Dense), kBackends({Key::CPU, Key::CUDA});
+  constexpr c10::DispatchKeySet kHollow = compat::kWrapperKeys | c10::DispatchKeySet(Key::ZeroTensor);
+  const uint64_t dense = kDense.raw_repr(), hollow = kHollow.raw_repr(),
+                 backends = kBackends.raw_repr() ^ dense;
+  const uint64_t keys = tensor.key_set().raw_repr();
+  if ((keys & (dense | hollow)) != dense || !(keys & backends) || !compat::has_plain_strides(tensor))
+      [[unlikely]] {
     return nullptr;
   }
   return compat::storage_of(tensor).unsafeGetStorageImpl();
@@ -46,16 +49,22 @@ struct TensorLayout {
   TensorLayout() = default;
   explicit TensorLayout(const c10::TensorImpl& tensor) { assign(tensor); }
 
+  // Needs a plain storage.
   void assign(const c10::TensorImpl& tensor) {
-    const auto sizes = tensor.sizes();
-    const auto strides = tensor.strides();
-    dims.resize_for_overwrite(sizes.size());
-    for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      dims[dim] = {sizes[dim], strides[dim]};
+    const auto& shape = compat::sizes_and_strides_of(tensor);
+    const int64_t *sizes = shape.sizes_data(), *strides = shape.strides_data();
+    if (shape.size() > dims.capacity()) [[unlikely]] {
+      make_room(shape.size());
     }
-    offset = tensor.storage_offset();
+    dims.set_size(shape.size());
+    for (Dim& dim : dims) {
+      dim = {*sizes++, *strides++};
+    }
+    offset = compat::offset_of(tensor);
     dtype = tensor.dtype();
   }
+
+  VPROF_RARE void make_room(size_t count) { dims.reserve(count); }
 
   int64_t elements() const;
   Span bytes() const;

@@ -1,14 +1,31 @@
-// Writes and version bumps, and the live saves that they touch.
+// Writes, and the live saves that they touch.
 #pragma once
 
 #include "recorder/saves.h"
 
 namespace vprof {
 
+bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor);
+VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
+                                  uint32_t before);
+
 // What nearly every write is: by an ordinary operator, to a storage in which nothing is saved. That needs no
 // Write, only a note for the version bump that follows.
-bool is_plain_write(const Op& op, const c10::TensorImpl& tensor);
-void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor, uint32_t version_before);
+[[gnu::always_inline]] inline bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
+  return g.links.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor);
+}
+
+[[gnu::always_inline]] inline void finish_plain_write(ThreadState& thread, Op& op,
+                                                      const c10::TensorImpl& tensor,
+                                                      uint32_t version_before) {
+  if (compat::version_of(tensor) != version_before) [[unlikely]] {
+    record_inner_bump(thread, op, tensor, version_before);
+  }
+  thread.last_op = &op;
+  thread.last_write_time = 0;
+  thread.last_counters[0] = compat::counter_of(tensor);
+  thread.last_targets = 1;
+}
 
 // One call of a writing operator. The tensors must outlive it.
 class Write {
@@ -58,8 +75,6 @@ class Write {
   c10::SmallVector<Target, 2> targets_;
   std::vector<Hit> hits_;
 };
-
-void on_bump(const c10::TensorImpl& tensor, uint32_t version_before);
 
 // The storage is being freed on purpose, as FSDP does with parameters that backward will need.
 void on_shrink(const c10::StorageImpl& storage, size_t new_bytes);

@@ -24,7 +24,10 @@ class EventClock {
 #if defined(__x86_64__)
     const uint64_t ticks = __builtin_ia32_rdtsc();
     const uint64_t since = ticks - anchor_ticks_;  // huge, and so harmless, if the counter went back
-    const uint64_t time = since < kTicksPerAnchor ? anchor_ns_ + (since * ns_per_tick_ >> 16) : anchor(ticks);
+    uint64_t time = anchor_ns_ + (since * ns_per_tick_ >> 16);
+    if (since >= kTicksPerAnchor) [[unlikely]] {
+      time = anchor(ticks);
+    }
 #else
     const uint64_t time = now_ns();
 #endif

@@ -40,7 +40,10 @@ struct alignas(64) Site : c10::intrusive_ptr_target {
   CachedId cached;
   uint32_t holders = 0;  // saves that point here; counted under the recorder's lock, which spares an atomic
   uint8_t flags = 0;
-  const void* followed_by[2] = {};  // the next site and its cache entry, last time; only ever prefetched
+  // Under the recorder's lock; see recorder/sites.h.
+  uint64_t hash = 0;
+  uint64_t valid_at = UINT64_MAX;
+  Site* next = this;
   uint64_t stack_key = 0;
   uint64_t key = 0;
   std::vector<std::shared_ptr<const Frame>> frames;

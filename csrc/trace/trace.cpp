@@ -18,9 +18,9 @@ void warn(const std::string& message) {
 }
 
 Trace::Trace(SpinLock& lock, uint64_t max_bytes)
-    : lock_(lock),
+    : serial_(++last_trace_serial),
+      lock_(lock),
       quotas_(max_bytes),
-      serial_(++last_trace_serial),
       symbols_(quotas_.symbol_bytes),
       evidence_(quotas_.evidence_bytes) {}
 
@@ -45,6 +45,7 @@ void Trace::attach(int fd, std::string path) {
     {
       std::lock_guard guard(lock_);
       status = status_;
+      flush_after_ = kFlushAfter;
     }
     file_->begin(unix_start_, status);
     attached_ = true;
@@ -78,7 +79,7 @@ void Trace::flush() {
   }
   std::lock_guard guard(lock_);
   if (wants_flush()) {
-    status_.first_event = status_.events += events_.size();
+    status_.first_event = status_.events += events_.events().size();
     events_.clear();
   }
 }
@@ -98,7 +99,7 @@ void Trace::write_out() {
       kept.dirty = false;
       tallies.push_back(kept);
     }
-    status_.events += flushing_.size();
+    status_.events += flushing_.events().size();
     status_.symbol_bytes = symbols_.size();
     status_.evidence_bytes = evidence_.size();
     status = status_;
@@ -113,9 +114,19 @@ void Trace::write_out() {
     file_->write(StreamId::Evidence, kept.offset, framed(RecordType::Tally, kept.id, bytes_of(kept.tally)));
   }
   file_->write(StreamId::Symbols, status.symbol_bytes - symbols.size(), symbols);
-  file_->write_events(status.events - flushing_.size(), flushing_);
+  const std::span events = flushing_.events();
+  for (Event& event : events) {
+    event.time = elapsed(event.time);
+  }
+  file_->write_events(status.events - events.size(), events);
   status.time = elapsed(now_ns());
   file_->commit(status);
+  // Unless another thread has begun the second buffer, go on in the one that the processor has cached.
+  std::lock_guard guard(lock_);
+  if (events_.bytes() == 0) {
+    events_.swap(flushing_);
+    events_.clear();
+  }
 }
 
 void Trace::finish() {
@@ -143,7 +154,7 @@ void Trace::abandon() {
 std::set<int> Trace::buffered_kinds() {
   std::lock_guard guard(lock_);
   std::set<int> kinds;
-  for (const Event& event : events_) {
+  for (const Event& event : events_.events()) {
     kinds.insert(static_cast<int>(event.kind));
   }
   return kinds;
@@ -169,15 +180,15 @@ uint32_t Trace::intern(const OpName& op) {
   return symbols_.intern(RecordType::Op, Json().text("name", op.name).str());
 }
 
-uint16_t Trace::intern(const Place& place) {
-  const uint64_t key = mix(mix(1, std::hash<c10::Device>{}(place.device)), place.stream);
+uint16_t Trace::intern(c10::Device device, int64_t stream) {
+  const uint64_t key = mix(mix(1, std::hash<c10::Device>{}(device)), stream);
   if (auto known = places_.find(key); known != places_.end()) {
     return known->second;
   }
   if (places_.size() + 1 >= kUnknownPlace) {
     return kUnknownPlace;
   }
-  const auto json = Json().text("device", place.device.str()).number("stream", place.stream).str();
+  const auto json = Json().text("device", device.str()).number("stream", stream).str();
   const uint32_t id = counted(symbols_.add(RecordType::Place, json));
   return places_[key] = id ? id : kUnknownPlace;
 }

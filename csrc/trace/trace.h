@@ -10,6 +10,7 @@
 #include <set>
 
 #include "trace/clock.h"
+#include "trace/event_buffer.h"
 #include "trace/file.h"
 #include "trace/spin_lock.h"
 #include "trace/symbols.h"
@@ -30,7 +31,7 @@ struct Step {
   uint64_t marks = 0;
 };
 
-class Trace {
+class alignas(64) Trace {
  public:
   // Writes a record's JSON, given a way to turn a site into a stack id. Runs under the lock.
   using Describe = std::function<std::string(const std::function<uint32_t(const Site&)>&)>;
@@ -52,16 +53,13 @@ class Trace {
   std::set<int> buffered_kinds();
 
   // Call the rest with the lock held.
-  Event& append(EventKind kind, uint64_t time, uint8_t flags) {
-    Event& event = events_.emplace_back();
-    __builtin_prefetch(&event + 3, 1);
-    event.kind = kind;
-    event.time = elapsed(time);
-    event.step = status_.marks ? status_.marks : passes_ended_;
-    event.flags = flags | (status_.marks ? kStepIsMarks : 0);
-    return event;
+  // Fills in the step. Until the flush, an event's time is the clock's own.
+  void append(Event event) {
+    event.step = step_;
+    event.flags |= step_flag_;
+    events_.append() = event;
   }
-  bool wants_flush() const { return events_.size() >= (attached_ ? kFlushAfter : kHoldWithoutFile); }
+  bool wants_flush() const { return events_.bytes() >= flush_after_; }
 
   template <typename Symbol>
   uint32_t id_of(Symbol* symbol) {
@@ -69,15 +67,24 @@ class Trace {
       return 0;
     }
     if (symbol->cached.trace != serial_) [[unlikely]] {
-      symbol->cached = {serial_, counted(intern(*symbol))};
+      learn_id(*symbol);
     }
     return symbol->cached.id;
   }
-  uint16_t id_of(const Place& place) { return place.device.is_cpu() ? 0 : intern(place); }
+  uint16_t id_of(const Place& place) {
+    if (!place.device.is_cpu()) [[unlikely]] {
+      return intern(place.device, place.stream);
+    }
+    return 0;
+  }
 
   Step step() const { return {status_.passes, status_.marks}; }
   void begin_pass() { ++status_.passes; }
-  void end_pass() { ++passes_ended_; }
+  void end_pass() { step_ += status_.marks == 0; }
+  void mark_step() {
+    step_ = static_cast<uint32_t>(++status_.marks);
+    step_flag_ = kStepIsMarks;
+  }
   Status& counters() { return status_; }
 
   bool would_describe(uint64_t key, bool raised) const;
@@ -85,8 +92,8 @@ class Trace {
   bool keep(uint64_t key, bool raised, Step step, uint64_t time, const Describe& describe);
 
  private:
-  static constexpr size_t kFlushAfter = (64 << 10) / sizeof(Event);
-  static constexpr size_t kHoldWithoutFile = 1 << 16;
+  static constexpr uint32_t kFlushAfter = 128 << 10;
+  static constexpr uint32_t kHoldWithoutFile = sizeof(Event) << 16;
 
   struct Kept {
     uint32_t id;
@@ -95,18 +102,28 @@ class Trace {
     bool dirty;
   };
 
-  VPROF_RARE uint32_t intern(const Site& site);
-  VPROF_RARE uint32_t intern(const TensorName& name);
-  VPROF_RARE uint32_t intern(const OpName& op);
-  VPROF_RARE uint16_t intern(const Place& place);
-  VPROF_RARE uint32_t counted(uint32_t id);
+  template <typename Symbol>
+  VPROF_RARE void learn_id(Symbol& symbol) {
+    symbol.cached = {serial_, counted(intern(symbol))};
+  }
+  uint32_t intern(const Site& site);
+  uint32_t intern(const TensorName& name);
+  uint32_t intern(const OpName& op);
+  VPROF_RARE uint16_t intern(c10::Device device, int64_t stream);
+  uint32_t counted(uint32_t id);
   uint64_t evidence_quota(bool raised) const;
   void write_out();
   void guard_io(const std::function<void()>& io);
 
+  // All that an event needs, in one cache line. Under lock_.
+  const uint32_t serial_;
+  uint32_t flush_after_ = kHoldWithoutFile;
+  uint32_t step_ = 0;
+  uint8_t step_flag_ = 0;
+  EventBuffer events_;
+
   SpinLock& lock_;
   const Quotas quotas_;
-  const uint32_t serial_;
   const uint64_t start_ = now_ns();
   const uint64_t unix_start_ = now_ns(CLOCK_REALTIME);
   std::atomic<bool> attached_{false};
@@ -114,8 +131,6 @@ class Trace {
 
   // Under lock_.
   Status status_;
-  uint64_t passes_ended_ = 0;
-  std::vector<Event> events_;
   RecordTable symbols_;
   RecordTable evidence_;
   ska::flat_hash_map<uint64_t, uint16_t> places_;
@@ -127,7 +142,7 @@ class Trace {
   std::mutex io_mutex_;
   std::unique_ptr<TraceFile> file_;
   std::string path_;
-  std::vector<Event> flushing_;
+  EventBuffer flushing_;
   Status flushed_;
 };
 

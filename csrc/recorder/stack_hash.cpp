@@ -1,0 +1,22 @@
+#include "recorder/stack_hash.h"
+
+#include "recorder/host.h"
+
+namespace vprof {
+
+void StackHasher::drop_anchors() {
+  // There is no telling which calls will last, so anchors go at several depths.
+  constexpr size_t kDepths[] = {64, 16, 4};
+  if (host::Gil gil; gil) {
+    for (const size_t depth : kDepths) {
+      const size_t mark = next_anchor_++ % kAnchors;
+      anchors_[mark] = {};
+      if (const python::RawFrame* frame = python::mark_frame(depth, mark)) {
+        anchors_[mark] = {frame, hash(python::caller(frame))};
+      }
+    }
+  }
+  walked_ = 0;
+}
+
+}  // namespace vprof
