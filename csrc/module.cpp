@@ -16,7 +16,7 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
              py::handle module_call) {
   host::connect(std::move(callbacks));
   set_model_types(module_type.ptr(), parameter_type.ptr());
-  module_call_code = module_call.inc_ref().ptr();
+  g.module_call = module_call.inc_ref().ptr();
   handle_forks();
   hook_autograd();
   hook_dispatcher();

@@ -4,5 +4,6 @@
 #pragma once
 
 #define VPROF_HOT [[gnu::hot, gnu::flatten]]
+#define VPROF_INLINE [[gnu::always_inline]]
 // Not gnu::cold, from which GCC concludes that much of the calling hook is cold too.
 #define VPROF_RARE [[gnu::noinline]]

@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "compat/attributes.h"
+
 namespace py = pybind11;
 
 namespace vprof {
@@ -78,11 +80,11 @@ void* control_block(const std::shared_ptr<T>& pointer) {
 }
 
 // The version counter that a tensor shares with its views. Null for an inference tensor.
-inline auto* counter_of(const c10::TensorImpl& tensor) {
+VPROF_INLINE inline auto* counter_of(const c10::TensorImpl& tensor) {
   return (tensor.version_counter().*member(Counter{})).get();
 }
 
-inline uint32_t version_of(const c10::TensorImpl& tensor) {
+VPROF_INLINE inline uint32_t version_of(const c10::TensorImpl& tensor) {
   const auto* counter = counter_of(tensor);
   return counter ? counter->version_.load(std::memory_order_relaxed) : 0;
 }

@@ -100,7 +100,7 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
     return result;
   }
 
-  [[gnu::always_inline]] static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
+  VPROF_INLINE static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
     keys = keys & kBelowUs;
     ThreadState* thread = watching() ? &this_thread() : nullptr;
     if (thread == nullptr || thread->depth > 0) {

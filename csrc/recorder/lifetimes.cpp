@@ -1,5 +1,7 @@
 #include "recorder/lifetimes.h"
 
+#include "recorder/state.h"
+
 namespace vprof {
 namespace {
 
@@ -13,7 +15,7 @@ auto& watchers = *new std::unordered_map<void*, Watcher>;
 PyObject* forget(PyObject* address, PyObject*) {
   if (auto entry = watchers.extract(PyLong_AsVoidPtr(address))) {
     entry.mapped().watched->alive = false;
-    ++watched_deaths;
+    ++g.watched_deaths;
   }
   Py_RETURN_NONE;
 }
@@ -21,8 +23,6 @@ PyObject* forget(PyObject* address, PyObject*) {
 PyMethodDef forget_method = {"forget", forget, METH_O, nullptr};
 
 }  // namespace
-
-std::atomic<uint64_t> watched_deaths{0};
 
 std::shared_ptr<Watched> watch(PyObject* object) {
   if (auto known = watchers.find(object); known != watchers.end()) {

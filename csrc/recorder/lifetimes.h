@@ -17,10 +17,7 @@ struct Watched {
   bool has_run = false;  // as the outermost module
 };
 
-// Needs the GIL.
+// Needs the GIL. The object's death will be counted in g.watched_deaths.
 std::shared_ptr<Watched> watch(PyObject* object);
-
-// How many watched objects have died.
-extern std::atomic<uint64_t> watched_deaths;
 
 }  // namespace vprof

@@ -29,7 +29,7 @@ struct SaveFlags {
 
 struct SaveHead {
   alignas(8) std::byte tag[24];
-  // In the pool, the next free save. In use, the one made before, which backward will want next.
+  // In the pool, the next free save. In use, one made shortly before, which backward will want soon.
   Save* neighbour = nullptr;
   NamedPtr name;
   Site* site = nullptr;              // held

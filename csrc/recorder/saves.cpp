@@ -12,9 +12,15 @@ namespace {
 
 using ForwardGradPtr = std::shared_ptr<torch::autograd::ForwardGrad>;
 
-Save* newest_save = nullptr;  // under g.lock
-Save* free_saves = nullptr;   // under g.lock
-std::atomic<const void*> tag_vtable{nullptr};
+// Under g.lock.
+struct alignas(64) Pool {
+  Save* free = nullptr;
+  std::array<Save*, 4> recent = {};  // by serial number
+  std::atomic<const void*> tag_vtable{nullptr};
+
+  Save*& newest() { return recent[g.last_serial.load(std::memory_order_relaxed) % recent.size()]; }
+};
+constinit Pool pool;
 
 // A SavedVariable is built as a temporary and moved, so its address identifies nothing. The tag is the
 // deleter of its fw_grad_ pointer, whose value stays as it was: it follows moves, and it learns of
@@ -38,7 +44,7 @@ struct TagAllocator {
 
   T* allocate(size_t) {
     static_assert(sizeof(T) <= sizeof(Save::tag));
-    return reinterpret_cast<T*>(newest_save->tag);
+    return reinterpret_cast<T*>(pool.newest()->tag);
   }
   VPROF_HOT void deallocate(T* tag, size_t) {
     Save& save = *owner_of(tag);
@@ -62,7 +68,7 @@ void attach_tag(Save& save, SavedVariable& saved) {
     hold_forward_grad(save, slot);
   }
   std::construct_at(&slot, forward_grad, Tag{}, TagAllocator<Save>());
-  tag_vtable.store(*reinterpret_cast<const void* const*>(save.tag), std::memory_order_relaxed);
+  pool.tag_vtable.store(*reinterpret_cast<const void* const*>(save.tag), std::memory_order_relaxed);
 }
 
 // Needs the lock. Returns the flags of the save's event.
@@ -95,7 +101,7 @@ VPROF_RARE void grow_pool() {
   constexpr size_t kSlab = 1024;
   Save* slab = new Save[kSlab];
   for (size_t index = kSlab; index-- > 0;) {
-    slab[index].neighbour = std::exchange(free_saves, &slab[index]);
+    slab[index].neighbour = std::exchange(pool.free, &slab[index]);
   }
 }
 
@@ -143,17 +149,17 @@ VPROF_RARE void add_fingerprint(Save& save, const c10::Storage& storage) {
 }  // namespace
 
 Save& allocate_save() {
-  if (free_saves == nullptr) [[unlikely]] {
+  if (pool.free == nullptr) [[unlikely]] {
     grow_pool();
   }
-  Save& save = *std::exchange(free_saves, free_saves->neighbour);
-  prefetch_save<4>(free_saves);
-  save.neighbour = std::exchange(newest_save, &save);
+  Save& save = *std::exchange(pool.free, pool.free->neighbour);
+  prefetch_save<4>(pool.free);
   static_cast<SaveFlags&>(save) = {};
   save.site = save.freed_by = nullptr;
   save.ByStorage::key = nullptr;
   save.serial = g.last_serial.load(std::memory_order_relaxed) + 1;
   g.last_serial.store(save.serial, std::memory_order_relaxed);
+  save.neighbour = std::exchange(pool.newest(), &save);
   save.unusual.store(false, std::memory_order_relaxed);
   save.damaged.store(false, std::memory_order_relaxed);
   save.consumed.store(false, std::memory_order_relaxed);
@@ -204,14 +210,14 @@ void discard(Save& save) {
   save.name.reset();
   let_go(save.site);
   let_go(save.freed_by);
-  prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_saves, &save)));
+  prefetch_save<2>(std::exchange(save.neighbour, std::exchange(pool.free, &save)));
 }
 
 Save* save_of(const SavedVariable& saved) {
   // std::get_deleter would do, at the price of a virtual call. A tag's control block is the start of its
   // Save.
   void* block = compat::control_block(compat::forward_grad(saved));
-  return block && *static_cast<const void* const*>(block) == tag_vtable.load(std::memory_order_relaxed)
+  return block && *static_cast<const void* const*>(block) == pool.tag_vtable.load(std::memory_order_relaxed)
              ? owner_of(block)
              : nullptr;
 }
@@ -289,9 +295,7 @@ void on_release(SavedVariable& saved) {
   }
   const Pass* pass = this_thread().pass;
   std::lock_guard guard(g.lock);
-  if (const Save* next = save->neighbour) {
-    prefetch_save<2>(next->neighbour);  // saves are never freed, so a stale neighbour is safe to follow
-  }
+  prefetch_save<2>(save->neighbour);
   retire_save(*save);
   save->released = true;
   if (pass != nullptr) {

@@ -23,7 +23,7 @@ struct CachedSite {
   std::vector<std::shared_ptr<Watched>> objects;
 
   bool valid() {
-    const uint64_t deaths = watched_deaths.load(std::memory_order_acquire);
+    const uint64_t deaths = g.watched_deaths.load(std::memory_order_acquire);
     if (site->valid_at != deaths &&
         std::ranges::all_of(objects, [](auto& each) { return each->alive.load(); })) {
       site->valid_at = deaths;
@@ -43,19 +43,15 @@ size_t sweep_sites_at = 256;
 auto& retired_sites = *new std::vector<SitePtr>;  // they have left the cache, but something may refer to them
 size_t sweep_retired_at = 256;
 
-// Steps repeat, so the next site is nearly always the last one again, or the one that followed it last time.
-Site* const no_site = new Site;
-Site* last_site = no_site;
-
 void retire(SitePtr site) {
-  site->valid_at = no_site->valid_at;
+  site->valid_at = Site::kNever;
   retired_sites.push_back(std::move(site));
 }
 
 void sweep_retired() {
-  last_site = no_site->next = no_site;
+  g.last_site = nullptr;
   for (auto& [hash, cached] : site_cache) {
-    cached.site->next = no_site;
+    cached.site->next = cached.site.get();
   }
   std::erase_if(retired_sites, [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
   sweep_retired_at = 256 + 2 * retired_sites.size();
@@ -178,7 +174,7 @@ SitePtr intern_site(const python::RawFrame* top, uint64_t hash, const Site* pref
   }
   std::vector<PyObject*> running;
   for (const python::RawFrame* level : levels) {
-    if (PyObject* module = running_module(level)) {
+    if (PyObject* module = running_module(level, g.module_call)) {
       running.push_back(module);
       objects.push_back(watch(module));
     }
@@ -209,7 +205,7 @@ const python::RawFrame* top_frame(ThreadState& thread) {
 
 Here::Here(ThreadState& thread) : top_(top_frame(thread)) {
   uint64_t outer_key = 0;
-  if (const Pass* pass = thread.pass) {
+  if (const Pass* pass = thread.pass) [[unlikely]] {
     if (top_ == pass->frame || top_ == nullptr) [[likely]] {
       top_ = nullptr;
       outer_ = pass->call.site.get();
@@ -219,7 +215,7 @@ Here::Here(ThreadState& thread) : top_(top_frame(thread)) {
     outer_key = outer_ ? outer_->key : 0;
   }
   if (top_ != nullptr) [[likely]] {
-    hash_ = thread.hasher.hash(top_) + outer_key;
+    hash_ = thread.hasher.hash(top_, g.module_call) + outer_key;
     // Outside backward the thread has just let go of the GIL, and must take it again at once anyway.
     if (thread.hasher.wants_anchors() && thread.pass == nullptr) [[unlikely]] {
       thread.hasher.drop_anchors();
@@ -228,21 +224,28 @@ Here::Here(ThreadState& thread) : top_(top_frame(thread)) {
 }
 
 Site* Here::site() const {
-  if (top_ == nullptr) {
+  if (top_ == nullptr) [[unlikely]] {
     return outer_;
   }
-  Site* site = last_site->hash == hash_ ? last_site : last_site->next;
-  if (site->hash != hash_ || site->valid_at != watched_deaths.load(std::memory_order_acquire)) [[unlikely]] {
-    return look_up(top_, hash_, outer_);
+  // Steps repeat, so this is nearly always the last site again, or the one that followed it last time.
+  Site* site = g.last_site;
+  if (site != nullptr) [[likely]] {
+    site = site->hash == hash_ ? site : site->next;
+    if (site->hash == hash_ && site->valid_at == g.watched_deaths.load(std::memory_order_acquire))
+        [[likely]] {
+      __builtin_prefetch(site->next, 1);
+      return g.last_site = site;
+    }
   }
-  __builtin_prefetch(site->next, 1);
-  return last_site = site;
+  return look_up(top_, hash_, outer_);
 }
 
 Site* Here::look_up(const python::RawFrame* top, uint64_t hash, Site* outer) {
   if (const auto cached = site_cache.find(hash); cached != site_cache.end() && cached->second.valid()) {
-    last_site->next = cached->second.site.get();
-    return last_site = last_site->next;
+    if (Site* last = std::exchange(g.last_site, cached->second.site.get())) {
+      last->next = g.last_site;
+    }
+    return g.last_site;
   }
   SitePtr site;  // the cache or retired_sites has it too, and sweeps need the lock
   g.lock.unlock();

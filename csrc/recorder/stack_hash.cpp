@@ -1,6 +1,7 @@
 #include "recorder/stack_hash.h"
 
 #include "recorder/host.h"
+#include "recorder/state.h"
 
 namespace vprof {
 
@@ -12,7 +13,7 @@ void StackHasher::drop_anchors() {
       const size_t mark = next_anchor_++ % kAnchors;
       anchors_[mark] = {};
       if (const python::RawFrame* frame = python::mark_frame(depth, mark)) {
-        anchors_[mark] = {frame, hash(python::caller(frame))};
+        anchors_[mark] = {frame, hash(python::caller(frame), g.module_call)};
       }
     }
   }

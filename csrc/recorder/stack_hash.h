@@ -12,23 +12,21 @@
 
 namespace vprof {
 
-// The code object of Module.__call__, whose first local is the running module.
-inline const PyObject* module_call_code = nullptr;
-
-inline PyObject* running_module(const python::RawFrame* frame) {
-  return python::executable(frame) == module_call_code ? python::first_local(frame) : nullptr;
+// `module_call` is the code of Module.__call__, whose first local is the running module.
+inline PyObject* running_module(const python::RawFrame* frame, const PyObject* module_call) {
+  return python::executable(frame) == module_call ? python::first_local(frame) : nullptr;
 }
 
 // One for each thread. Starts out zeroed.
 class StackHasher {
  public:
   // A polynomial, so that a stack has one hash wherever its anchors are.
-  uint64_t hash(const python::RawFrame* frame) {
+  uint64_t hash(const python::RawFrame* frame, const PyObject* module_call) {
     uint64_t sum = 0, weight = 1;
     uint32_t depth = 0;
     do {
-      sum +=
-          weight * mix(python::position(frame), kBase * reinterpret_cast<uintptr_t>(running_module(frame)));
+      const auto module = reinterpret_cast<uintptr_t>(running_module(frame, module_call));
+      sum += weight * mix(python::position(frame), kBase * module);
       weight *= kBase;
       if (const size_t mark = python::mark_of(frame); mark < kAnchors) [[unlikely]] {
         if (anchors_[mark].frame == frame) {

@@ -61,21 +61,26 @@ struct ThreadState : Running {
   StackHasher hasher;
 };
 
+// The first cache line has what every hook reads.
 struct alignas(64) Recorder {
   SpinLock lock;
   std::atomic<bool> active{false};
   std::atomic<bool> nan{false};
   std::atomic<bool> deep{false};
   std::atomic<bool> wants_file{false};
-  std::atomic<bool> dormant{false};  // a forked child that may yet turn out to be a rank
-  std::atomic<size_t> links{0};      // entries in the indexes of live saves
-  std::atomic<uint32_t> threads{0};
+  std::atomic<bool> dormant{false};      // a forked child that may yet turn out to be a rank
+  std::atomic<size_t> links{0};          // entries in the indexes of live saves
   std::atomic<uint64_t> last_serial{0};  // of saves; written under the lock
   std::atomic<uint64_t> last_parameter_write{0};
+  std::atomic<uint64_t> watched_deaths{0};  // see lifetimes.h
+  const PyObject* module_call = nullptr;    // the code of Module.__call__
 
   // Under the lock. Findings go to every trace, events only to the innermost, the sink.
-  std::vector<std::shared_ptr<Trace>> traces;
+  Site* last_site = nullptr;
   Trace* sink = nullptr;
+  std::vector<std::shared_ptr<Trace>> traces;
+
+  std::atomic<uint32_t> threads{0};
 };
 
 // Never destroyed, and at a fixed address, which spares the hot path a load.
@@ -99,7 +104,7 @@ inline bool watching() {
 
 VPROF_RARE void number_thread(ThreadState& thread);
 
-[[gnu::always_inline]] inline ThreadState& this_thread() {
+VPROF_INLINE inline ThreadState& this_thread() {
   ThreadState* thread = &thread_state;
   asm("" : "+r"(thread));  // or the compiler looks the address up again at each use
   if (thread->number == 0) [[unlikely]] {

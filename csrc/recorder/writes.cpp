@@ -12,7 +12,7 @@ Op& data_assignment = *new Op{{"Tensor.data", {}}};
 
 }  // namespace
 
-[[gnu::noinline]] VPROF_HOT bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor) {
+VPROF_HOT bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor) {
   // Kernels write to their own fresh outputs all the time, and what has no second reference has no save.
   if (compat::is_unshared(tensor) || op.metadata_only) [[likely]] {
     return false;

@@ -5,19 +5,18 @@
 
 namespace vprof {
 
-bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor);
+[[gnu::noinline]] bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor);
 VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
                                   uint32_t before);
 
 // What nearly every write is: by an ordinary operator, to a storage in which nothing is saved. That needs no
 // Write, only a note for the version bump that follows.
-[[gnu::always_inline]] inline bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
+VPROF_INLINE inline bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
   return g.links.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor);
 }
 
-[[gnu::always_inline]] inline void finish_plain_write(ThreadState& thread, Op& op,
-                                                      const c10::TensorImpl& tensor,
-                                                      uint32_t version_before) {
+VPROF_INLINE inline void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
+                                            uint32_t version_before) {
   if (compat::version_of(tensor) != version_before) [[unlikely]] {
     record_inner_bump(thread, op, tensor, version_before);
   }

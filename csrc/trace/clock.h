@@ -16,7 +16,7 @@ inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
 }
 
 // now_ns() for one thread's events, strictly increasing. The system's clock stalls the pipeline, so it is
-// read only every hundred microseconds or so, and the processor's counter fills in between. Starts out
+// read only every few hundred microseconds, and the processor's counter fills in between. Starts out
 // zeroed.
 class EventClock {
  public:
@@ -35,7 +35,7 @@ class EventClock {
   }
 
  private:
-  static constexpr uint64_t kTicksPerAnchor = 1 << 18;
+  static constexpr uint64_t kTicksPerAnchor = 1 << 20;
 
   VPROF_RARE uint64_t anchor(uint64_t ticks) {
     const uint64_t time = now_ns();

@@ -37,12 +37,14 @@ struct ModuleLabel {
 
 // A stack with its innermost running module. Keys hash the content, never an address.
 struct alignas(64) Site : c10::intrusive_ptr_target {
+  static constexpr uint64_t kNever = UINT64_MAX;
+
   CachedId cached;
   uint32_t holders = 0;  // saves that point here; counted under the recorder's lock, which spares an atomic
   uint8_t flags = 0;
-  // Under the recorder's lock; see recorder/sites.h.
+  // Under the recorder's lock; see recorder/sites.cpp.
   uint64_t hash = 0;
-  uint64_t valid_at = UINT64_MAX;
+  uint64_t valid_at = kNever;
   Site* next = this;
   uint64_t stack_key = 0;
   uint64_t key = 0;
