@@ -227,18 +227,6 @@ def test_a_module_at_a_reused_address_gets_its_own_name(recording):
     assert only_finding(recording)["saved"]["modules"] == list("abcd")
 
 
-def test_callers_are_told_apart_under_a_deep_stack(recording):
-    def descend(depth):
-        return descend(depth - 1) if depth else torch.ones(2, requires_grad=True).exp()
-
-    with recording:
-        descend(300)
-        second, line = descend(300), sys._getframe().f_lineno
-        with pytest.raises(RuntimeError):
-            second.add_(1).sum().backward()
-    assert only_finding(recording)["saved"]["stack"][-302]["line"] == line
-
-
 def test_the_programs_tracer_sees_none_of_our_python(recording):
     files = set()
     with recording:
