@@ -71,10 +71,10 @@ def _collective(example: Example) -> str:
 
 def _optimizer_step(example: Example) -> str:
     return (
-        f"Call `step()`{at(example.write)} only after {_backward(example)}, or run the forward"
-        f"{at(example.saved)} again after the step. The step changes {_tensor(example)}, and backward needs "
-        "the values that the forward used. If this loss should not reach that forward at all, `.detach()` "
-        "the forward's result."
+        f"Hold `step()`{at(example.write)} back until the last backward call that uses the forward"
+        f"{at(example.saved)}, or run that forward again after each step. The step changes "
+        f"{_tensor(example)}, and {_backward(example)} needs the values that the forward used. If this loss "
+        "should not reach that forward at all, `.detach()` the forward's result."
     )
 
 
