@@ -1,37 +1,28 @@
 """What recording costs, beside the other ways to find an in-place write.
 
 A worker with the tool and a worker without take turns on one core, so that both meet the same machine. Each
-turn gives a ratio of CPU times. The result is the median over all turns of several fresh pairs of workers.
+turn gives a ratio of CPU times, and a pair of workers the median of those. The result is the mean over
+several fresh pairs, with its standard error.
 """
 
 import json
-import os
+import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import click
-
-import torch_vprof
+from callgrind import count_step
+from workers import Worker, worker
 
 WORKLOADS = ["chain", "transformer", "gpt2", "resnet50", "ddp"]
-MORE_WORKLOADS = ["deep_chain", "crowded_chain", "wide_chain"]
+MORE_WORKLOADS = ["deep_chain", "crowded_chain", "wide_chain", "short_rollout", "long_rollout"]
 TOOLS = ["plain", "recording", "stopped", "anomaly", "allow_mutation", "profiler", "dispatch_mode"]
 MORE_TOOLS = ["nan", "anomaly_nan", "deep"]
-# glibc otherwise returns memory to the system at thresholds that differ from process to process.
-ENVIRONMENT = {
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONHASHSEED": "0",
-}
 TURN_SECONDS = 0.02
 EVENT_BYTES = 48
 
@@ -41,68 +32,20 @@ class Result:
     workload: str
     tool: str
     ratio: float
-    lowest_pair: float
-    highest_pair: float
+    standard_error: float | None
+    pairs: int
     plain_ms: float
     peak_mib: float
     extra_mib: float
     trace_bytes_per_step: float | None
 
 
-class Worker:
-    def __init__(self, processes: list[subprocess.Popen[str]], folder: str) -> None:
-        self.processes = processes
-        self.folder = folder
-        self.peak = 0
-
-    def turn(self, steps: int) -> float:
-        for process in self.processes:
-            print(steps, file=process.stdin, flush=True)
-        lines = [process.stdout.readline() for process in self.processes if process.stdout]
-        if not all(lines):
-            errors = Path(self.folder, "errors").read_text().strip().splitlines()
-            raise ChildProcessError(errors[-1] if errors else "a worker died")
-        answers = [json.loads(line) for line in lines]
-        self.peak = answers[0]["peak"]
-        return float(statistics.mean(answer["seconds"] for answer in answers))
-
-    def events_and_steps(self) -> tuple[int, int] | None:
-        if not list(Path(self.folder).glob("*.bin")):
-            return None
-        trace = torch_vprof.analyze(self.folder).to_dict()["ranks"][0]
-        return trace["events"], trace["steps"]
-
-
-@contextmanager
-def worker(workload: str, tool: str, device: str) -> Iterator[Worker]:
-    core = max(os.sched_getaffinity(0))
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        errors = stack.enter_context(open(Path(folder, "errors"), "w"))
-        processes = [
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    Path(__file__).with_name("worker.py"),
-                    workload,
-                    tool,
-                    device,
-                    folder,
-                    str(rank),
-                ],
-                env=os.environ | ENVIRONMENT,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                text=True,
-                preexec_fn=(lambda: os.sched_setaffinity(0, {core})) if device == "cpu" else None,
-            )
-            for rank in range(2 if workload == "ddp" else 1)
-        ]
-        for process in processes:
-            stack.enter_context(process)
-            stack.callback(process.kill)
-        yield Worker(processes, folder)
+@dataclass
+class Count:
+    workload: str
+    tool: str
+    plain: dict[str, int]
+    ratios: dict[str, float]
 
 
 def paired_ratios(plain: Worker, other: Worker, seconds: float) -> tuple[list[float], float]:
@@ -120,26 +63,61 @@ def paired_ratios(plain: Worker, other: Worker, seconds: float) -> tuple[list[fl
 
 
 def measure(workload: str, tool: str, device: str, pairs: int, seconds: float) -> Result:
-    ratios, medians, times = [], [], []
+    medians, times = [], []
     for _ in range(pairs):
         with worker(workload, "plain", device) as plain, worker(workload, tool, device) as other:
             plain.turn(2)
             turns, step_seconds = paired_ratios(plain, other, seconds)
             counts = other.events_and_steps()
-        ratios += turns
         medians.append(statistics.median(turns))
         times.append(step_seconds)
     return Result(
         workload,
         tool,
-        statistics.median(ratios),
-        min(medians),
-        max(medians),
+        statistics.mean(medians),
+        statistics.stdev(medians) / pairs**0.5 if pairs > 1 else None,
+        pairs,
         1000 * statistics.median(times),
         other.peak / 2**20,
         (other.peak - plain.peak) / 2**20,
         EVENT_BYTES * counts[0] / counts[1] if counts and counts[1] else None,
     )
+
+
+def time_all(
+    workloads: Sequence[str], tools: Sequence[str], device: str, pairs: int, seconds: float
+) -> Iterator[Result]:
+    print(f"{'step':14}{'tool':16}{'ratio':>7}{'error':>8}{'plain ms':>10}{'peak MiB':>16}{'B/step':>14}")
+    for workload in workloads:
+        for tool in tools:
+            # The other tools cost so much that the noise between processes does not matter.
+            count = pairs if tool in ("plain", "recording", "stopped") else 1
+            try:
+                result = measure(workload, tool, device, count, seconds)
+            except ChildProcessError as error:
+                print(f"{workload:14}{tool:16}  fails: {str(error)[:150]}", flush=True)
+                continue
+            spread = "" if result.standard_error is None else f"±{result.standard_error:.3f}"
+            trace = "" if result.trace_bytes_per_step is None else f"{result.trace_bytes_per_step:,.0f}"
+            print(
+                f"{workload:14}{tool:16}{result.ratio:7.3f}{spread:>8}"
+                f"{result.plain_ms:10.1f}{result.peak_mib:9.0f} {result.extra_mib:+6.0f}{trace:>14}",
+                flush=True,
+            )
+            yield result
+
+
+def count_all(workloads: Sequence[str], tools: Sequence[str], caches: bool) -> Iterator[Count]:
+    events = {"Ir": "instructions"} | ({"I1mr": "L1 code misses", "D1mr": "L1 data misses"} if caches else {})
+    print(f"{'step':14}{'tool':16}" + "".join(f"{title:>28}" for title in events.values()))
+    for workload in workloads:
+        plain = count_step(workload, "plain", caches)
+        for tool in tools:
+            counts = count_step(workload, tool, caches)
+            ratios = {event: counts[event] / plain[event] for event in events}
+            cells = (f"{ratios[event]:.4f} x {plain[event]:,}" for event in events)
+            print(f"{workload:14}{tool:16}" + "".join(f"{cell:>28}" for cell in cells), flush=True)
+            yield Count(workload, tool, plain, ratios)
 
 
 @click.command(help=__doc__)
@@ -150,6 +128,11 @@ def measure(workload: str, tool: str, device: str, pairs: int, seconds: float) -
     "--pairs", type=click.IntRange(1), default=5, help="Pairs of workers for ours and for the noise."
 )
 @click.option("--seconds", default=5.0, help="Time for each pair.")
+@click.option(
+    "--count",
+    type=click.Choice(["instructions", "misses"]),
+    help="Count under callgrind instead of timing: instructions, or simulated cache misses as well.",
+)
 @click.option("--json", "output", type=click.Path(path_type=Path), help="Also write the results here.")
 def main(
     workloads: tuple[str, ...],
@@ -157,28 +140,19 @@ def main(
     device: str,
     pairs: int,
     seconds: float,
+    count: str | None,
     output: Path | None,
 ) -> None:
+    if count and device != "cpu":
+        raise click.UsageError("callgrind sees only the CPU. Leave out --count or --device.")
+    if count and not (shutil.which("valgrind") and shutil.which("vgdb")):
+        raise click.ClickException("--count needs valgrind. Install it with `apt install valgrind`.")
     subprocess.run([sys.executable, "-m", "torch_vprof", "build"], check=True, stdout=subprocess.DEVNULL)
-    print(f"{'step':14}{'tool':16}{'ratio':>7}  {'pairs':14}{'plain ms':>9}{'peak MiB':>16}{'B/step':>14}")
-    results = []
-    for workload in workloads or WORKLOADS:
-        for tool in tools or TOOLS:
-            # The other tools cost so much that the noise between processes does not matter.
-            count = pairs if tool in ("plain", "recording", "stopped") else 1
-            try:
-                result = measure(workload, tool, device, count, seconds)
-            except ChildProcessError as error:
-                print(f"{workload:14}{tool:16}  fails: {str(error)[:150]}", flush=True)
-                continue
-            results.append(result)
-            trace = "" if result.trace_bytes_per_step is None else f"{result.trace_bytes_per_step:,.0f}"
-            print(
-                f"{workload:14}{tool:16}{result.ratio:7.3f}  "
-                f"{result.lowest_pair:6.3f}-{result.highest_pair:<7.3f}"
-                f"{result.plain_ms:9.1f}{result.peak_mib:9.0f} {result.extra_mib:+6.0f}{trace:>14}",
-                flush=True,
-            )
+    results: list[Count] | list[Result]
+    if count:
+        results = list(count_all(workloads or WORKLOADS, tools or TOOLS[:3], count == "misses"))
+    else:
+        results = list(time_all(workloads or WORKLOADS, tools or TOOLS, device, pairs, seconds))
     if output:
         output.write_text(json.dumps([asdict(result) for result in results], indent=1))
 

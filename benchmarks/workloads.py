@@ -61,6 +61,29 @@ def wide_chain(device: str) -> Step:
     return chain(device, elements=16_384)
 
 
+def rollout(device: str, rows: int) -> Step:
+    """Each row of a buffer is written through `.data` and then saved, so its storage gathers live saves."""
+    weight = torch.ones(4, device=device, requires_grad=True)
+    buffer = torch.zeros(rows, 4, device=device)
+
+    def step() -> None:
+        total = torch.zeros(4, device=device)
+        for row in range(rows):
+            buffer.data[row] = 1
+            total = total + buffer[row] * weight
+        total.sum().backward()
+
+    return step
+
+
+def short_rollout(device: str) -> Step:
+    return rollout(device, rows=400)
+
+
+def long_rollout(device: str) -> Step:
+    return rollout(device, rows=8000)
+
+
 def encoder(width: int, layers: int, device: str) -> nn.Module:
     return nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers))).to(device)
 
