@@ -46,6 +46,16 @@ def test_training_goes_on_where_the_recorder_cannot_be_built(change, words, tmp_
 
 
 @pytest.mark.install
+@pytest.mark.parametrize("compiler", ["g++-11", "clang++"])
+def test_the_oldest_gcc_and_clang_build_a_recorder_that_works(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    env = {"CXX": compiler, "VPROF_CACHE_DIR": str(tmp_path / "cache"), "VPROF_CXXFLAGS": "-Werror"}
+    demo = run([*VPROF, "demo"], tmp_path, env, timeout=600)
+    assert demo.returncode == 0 and "hidden /= 100" in demo.stdout, demo.stderr
+
+
+@pytest.mark.install
 def test_an_installed_wheel_compiles_once_after_a_killed_build_and_runs_the_demo(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "tests"))

@@ -184,7 +184,7 @@ void Evidence::set_node(Node& outer, const SavedVariable* saved) {
 }
 
 void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
-  Subject& about = subject.emplace();
+  Subject& about = subject.emplace(Subject{});
   if (save != nullptr) {
     saved = save->moment();
     hooked = save->hooked;
@@ -239,9 +239,10 @@ void keep(Evidence& evidence) {
   const uint64_t key = key_of(evidence);
   for (const auto& [trace, step] : evidence.steps) {
     std::unique_lock guard(g.lock);
-    const bool is_new =
-        trace->keep(key, evidence.raised, step, evidence.read.time,
-                    [&](const auto& stack_id) { return evidence_json(evidence, *trace, step, stack_id); });
+    auto describe = [&evidence, &trace = *trace, step = step](const auto& stack_id) {
+      return evidence_json(evidence, trace, step, stack_id);
+    };
+    const bool is_new = trace->keep(key, evidence.raised, step, evidence.read.time, describe);
     guard.unlock();
     if (is_new) {
       trace->flush();

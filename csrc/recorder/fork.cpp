@@ -12,7 +12,7 @@ void start_child() {
   g.active = false;
   g.sink = nullptr;
   // Never destroyed: a thread that no longer exists may have held their mutexes.
-  const auto* inherited = new std::vector(std::exchange(g.traces, {}));
+  const auto* inherited = new std::vector(std::exchange(recorded_traces, {}));
   for (const auto& trace : *inherited) {
     trace->abandon();
   }

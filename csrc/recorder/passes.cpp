@@ -50,7 +50,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots) {
   pass->outcome = pass->outer ? pass->outer->outcome : std::make_shared<PassOutcome>();
   std::lock_guard guard(g.lock);
   if (!pass->outer) {
-    for (const auto& trace : g.traces) {
+    for (const auto& trace : recorded_traces) {
       pass->outcome->steps.emplace_back(trace, trace->step());
       if (pass->is_step) {
         trace->begin_pass();
@@ -96,7 +96,7 @@ TraceSteps current_steps(const ThreadState& thread) {
   }
   TraceSteps steps;
   std::lock_guard guard(g.lock);
-  for (const auto& trace : g.traces) {
+  for (const auto& trace : recorded_traces) {
     steps.emplace_back(trace, trace->step());
   }
   return steps;

@@ -11,7 +11,7 @@ namespace {
 void choose_sink() {
   g.sink = nullptr;
   bool wants_file = false;
-  for (const auto& trace : g.traces) {
+  for (const auto& trace : recorded_traces) {
     if (!trace->closed()) {
       g.sink = trace.get();
       wants_file |= !trace->attached();
@@ -23,6 +23,7 @@ void choose_sink() {
 
 }  // namespace
 
+std::vector<std::shared_ptr<Trace>>& recorded_traces = *new std::vector<std::shared_ptr<Trace>>;
 constinit thread_local ThreadState thread_state{};
 
 void number_thread(ThreadState& thread) {
@@ -40,13 +41,13 @@ void report_internal_error(const std::exception& error) {
 
 void set_traces(std::vector<std::shared_ptr<Trace>> traces) {
   std::lock_guard guard(g.lock);
-  g.traces.swap(traces);
+  recorded_traces.swap(traces);
   choose_sink();
 }
 
 std::vector<std::shared_ptr<Trace>> current_traces() {
   std::lock_guard guard(g.lock);
-  return g.traces;
+  return recorded_traces;
 }
 
 void flush_traces() {
@@ -75,7 +76,7 @@ void flush_full_buffer() {
 
 void count_in_traces(uint64_t Status::* counter, uint64_t amount) {
   std::lock_guard guard(g.lock);
-  for (const auto& trace : g.traces) {
+  for (const auto& trace : recorded_traces) {
     trace->counters().*counter += amount;
   }
 }

@@ -75,22 +75,17 @@ struct alignas(64) Recorder {
   std::atomic<uint64_t> watched_deaths{0};  // see lifetimes.h
   const PyObject* module_call = nullptr;    // the code of Module.__call__
 
-  // Under the lock. Findings go to every trace, events only to the innermost, the sink.
+  // Under the lock.
   Site* last_site = nullptr;
-  Trace* sink = nullptr;
-  std::vector<std::shared_ptr<Trace>> traces;
+  Trace* sink = nullptr;  // the innermost open trace, which alone gets events
 
   std::atomic<uint32_t> threads{0};
 };
+static_assert(std::is_trivially_destructible_v<Recorder>);
 
-// Never destroyed, and at a fixed address, which spares the hot path a load.
-union Undying {
-  constexpr Undying() : recorder() {}
-  ~Undying() {}
-  Recorder recorder;
-};
-inline constinit Undying undying;
-inline constexpr Recorder& g = undying.recorder;
+inline constinit Recorder g;
+// Under the lock, outermost first. Findings go to them all.
+extern std::vector<std::shared_ptr<Trace>>& recorded_traces;
 extern constinit thread_local ThreadState thread_state;
 
 inline bool recording() {
