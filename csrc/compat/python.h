@@ -69,9 +69,9 @@ inline PyObject* first_local(const RawFrame* frame) {
   return object_of(frame->localsplus[0]);
 }
 
-// Null until someone asks for it.
+// Null until someone asks for it. The frames that mark an entry from C leave the field uninitialised.
 inline PyFrameObject* frame_object(const RawFrame* frame) {
-  return frame->frame_obj;
+  return frame->owner == FRAME_OWNED_BY_THREAD ? frame->frame_obj : nullptr;
 }
 
 inline RawFrame* raw_frame(PyFrameObject* object) {
@@ -138,8 +138,8 @@ inline size_t mark_of(const RawFrame* frame) {
   return object != nullptr ? static_cast<unsigned char>(object->f_trace_lines) - kFirstMark : SIZE_MAX;
 }
 
-// Marks the first frame from `depth` outwards that is not a generator's, whose callers change. Null if there
-// is none but the outermost. Needs the GIL.
+// Marks the first frame from `depth` outwards that is not a generator's, whose callers change. Null unless
+// there is one, and it has a caller. Needs the GIL.
 inline const RawFrame* mark_frame(size_t depth, size_t mark) {
   // The objects are made on demand, and a collection would run the program's finalizers.
   const bool was_collecting = PyGC_Disable();

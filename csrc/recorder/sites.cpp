@@ -218,7 +218,7 @@ Here::Here(ThreadState& thread) : top_(top_frame(thread)) {
     hash_ = thread.hasher.hash(top_, g.module_call) + outer_key;
     // Outside backward the thread has just let go of the GIL, and must take it again at once anyway.
     if (thread.hasher.wants_anchors() && thread.pass == nullptr) [[unlikely]] {
-      thread.hasher.drop_anchors();
+      thread.hasher.drop_anchors(top_);
     }
   }
 }

@@ -11,8 +11,8 @@ extern void (*on_new_site)();
 // Null on a thread that is running no Python.
 const python::RawFrame* top_frame(ThreadState& thread);
 
-// This thread's present stack. Make one without the lock. Its site is null on a thread with no Python frames,
-// outside backward.
+// This thread's present stack. Make one without the lock: under a deep stack that may take the GIL. Its site
+// is null on a thread with no Python frames, outside backward.
 class Here {
  public:
   explicit Here(ThreadState& thread);

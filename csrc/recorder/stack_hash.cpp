@@ -5,7 +5,7 @@
 
 namespace vprof {
 
-void StackHasher::drop_anchors() {
+void StackHasher::drop_anchors(const python::RawFrame* top) {
   // There is no telling which calls will last, so anchors go at several depths.
   constexpr size_t kDepths[] = {64, 16, 4};
   if (host::Gil gil; gil) {
@@ -18,6 +18,9 @@ void StackHasher::drop_anchors() {
     }
   }
   walked_ = 0;
+  hash(top, g.module_call);
+  // The walk is still long where the stack is all generators, and trying again soon would not help.
+  walked_ = walked_ == 0 ? 0 : -1000 * kWalkedPerDrop;
 }
 
 }  // namespace vprof

@@ -43,12 +43,12 @@ class StackHasher {
   // Whether walking deep stacks has by now cost many times what dropping anchors does.
   bool wants_anchors() const { return walked_ > kWalkedPerDrop; }
   // Takes the GIL.
-  VPROF_RARE void drop_anchors();
+  VPROF_RARE void drop_anchors(const python::RawFrame* top);
 
  private:
   static constexpr uint64_t kBase = 0xD1342543DE82EF95ull;
   static constexpr uint32_t kShallow = 32;
-  static constexpr uint64_t kWalkedPerDrop = 8192;
+  static constexpr int64_t kWalkedPerDrop = 8192;
   static constexpr size_t kAnchors = 8;
 
   struct Anchor {
@@ -56,7 +56,7 @@ class StackHasher {
     uint64_t outside;
   };
 
-  uint64_t walked_;
+  int64_t walked_;
   size_t next_anchor_;
   std::array<Anchor, kAnchors> anchors_;  // by mark
 };

@@ -58,7 +58,7 @@ void collect(const Places& places, int64_t from, int64_t to, std::vector<Save*>&
   }
 }
 
-// All of a crowd where there is no layout.
+// Newest first. All of a crowd where there is no layout.
 std::vector<Save*> crowd_near(const c10::StorageImpl* storage, const TensorLayout* layout) {
   std::vector<Save*> found;
   for (const auto& [shelf, places] : crowds.at(storage)) {
@@ -69,6 +69,7 @@ std::vector<Save*> crowd_near(const c10::StorageImpl* storage, const TensorLayou
       collect(places, from + turn, to + turn, found);
     }
   }
+  std::ranges::sort(found, std::greater(), &Save::serial);
   return found;
 }
 
