@@ -229,11 +229,17 @@ def test_forks_and_data_loader_workers_leave_no_mark(tmp_path):
 
 
 def test_exit_is_clean_while_daemon_threads_meet_new_code(tmp_path):
-    # The threads idle once exit begins, since torch itself aborts in a thread that finalization interrupts.
+    # The threads end once exit begins, since torch itself aborts in a thread that finalization interrupts.
+    # join() is too early for that: torch 2.12 takes the GIL in a thread-local destructor, which runs later.
     body = """
         import atexit, threading, time
         exiting = threading.Event()
-        atexit.register(lambda: (exiting.set(), [thread.join() for thread in threads]))
+
+        @atexit.register
+        def end_threads():
+            exiting.set()
+            while any(os.path.exists(f"/proc/self/task/{thread.native_id}") for thread in threads):
+                time.sleep(0.001)
 
         def train():
             while not exiting.is_set():
