@@ -49,7 +49,6 @@ class Count:
 
 
 def paired_ratios(plain: Worker, other: Worker, seconds: float) -> tuple[list[float], float]:
-    other.turn(2)
     step_seconds = min(plain.turn(1) for _ in range(2))
     steps = max(1, round(TURN_SECONDS / step_seconds))
     ratios, times = [], []
@@ -62,11 +61,12 @@ def paired_ratios(plain: Worker, other: Worker, seconds: float) -> tuple[list[fl
     return ratios, statistics.median(times)
 
 
-def measure(workload: str, tool: str, device: str, pairs: int, seconds: float) -> Result:
+def measure(workload: str, tool: str, device: str, pairs: int, seconds: float, warm_up: int) -> Result:
     medians, times = [], []
     for _ in range(pairs):
         with worker(workload, "plain", device) as plain, worker(workload, tool, device) as other:
-            plain.turn(2)
+            plain.turn(warm_up)
+            other.turn(warm_up)
             turns, step_seconds = paired_ratios(plain, other, seconds)
             counts = other.events_and_steps()
         medians.append(statistics.median(turns))
@@ -85,7 +85,7 @@ def measure(workload: str, tool: str, device: str, pairs: int, seconds: float) -
 
 
 def time_all(
-    workloads: Sequence[str], tools: Sequence[str], device: str, pairs: int, seconds: float
+    workloads: Sequence[str], tools: Sequence[str], device: str, pairs: int, seconds: float, warm_up: int
 ) -> Iterator[Result]:
     print(f"{'step':14}{'tool':16}{'ratio':>7}{'error':>8}{'plain ms':>10}{'peak MiB':>16}{'B/step':>14}")
     for workload in workloads:
@@ -93,7 +93,7 @@ def time_all(
             # The other tools cost so much that the noise between processes does not matter.
             count = pairs if tool in ("plain", "recording", "stopped") else 1
             try:
-                result = measure(workload, tool, device, count, seconds)
+                result = measure(workload, tool, device, count, seconds, warm_up)
             except ChildProcessError as error:
                 print(f"{workload:14}{tool:16}  fails: {str(error)[:150]}", flush=True)
                 continue
@@ -128,6 +128,7 @@ def count_all(workloads: Sequence[str], tools: Sequence[str], caches: bool) -> I
     "--pairs", type=click.IntRange(1), default=5, help="Pairs of workers for ours and for the noise."
 )
 @click.option("--seconds", default=5.0, help="Time for each pair.")
+@click.option("--warm-up", type=click.IntRange(1), default=2, help="Steps before the timing starts.")
 @click.option(
     "--count",
     type=click.Choice(["instructions", "misses"]),
@@ -140,6 +141,7 @@ def main(
     device: str,
     pairs: int,
     seconds: float,
+    warm_up: int,
     count: str | None,
     output: Path | None,
 ) -> None:
@@ -152,7 +154,7 @@ def main(
     if count:
         results = list(count_all(workloads or WORKLOADS, tools or TOOLS[:3], count == "misses"))
     else:
-        results = list(time_all(workloads or WORKLOADS, tools or TOOLS, device, pairs, seconds))
+        results = list(time_all(workloads or WORKLOADS, tools or TOOLS, device, pairs, seconds, warm_up))
     if output:
         output.write_text(json.dumps([asdict(result) for result in results], indent=1))
 
