@@ -85,8 +85,12 @@ class SaveIndex {
   static constexpr int kFirstBits = 10;
   static constexpr size_t kBucketsPerEntry = 4;
 
+  // Only the 64 KiB region is hashed. A step's tensors lie close together, so their buckets do too, and stay
+  // in the caches however large other saves make the table. The few keys within 256 bytes share a bucket.
   size_t index(const Key* key) const {
-    return reinterpret_cast<uintptr_t>(key) * 0x9E3779B97F4A7C15ull >> shift_.load(std::memory_order_relaxed);
+    const auto address = reinterpret_cast<uintptr_t>(key);
+    const int shift = shift_.load(std::memory_order_relaxed);
+    return ((address >> 16) * 0x9E3779B97F4A7C15ull + (address >> 8 << shift)) >> shift;
   }
   std::span<Link<Key>*> table() { return {buckets_.load(), size_t{1} << (64 - shift_)}; }
   Link<Key>*& bucket(const Key* key) { return buckets_.load(std::memory_order_relaxed)[index(key)]; }
