@@ -1,12 +1,12 @@
 """Compiling on first use, and installing."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
-import time
 
 import pytest
 
@@ -46,6 +46,7 @@ def test_training_goes_on_where_the_recorder_cannot_be_built(change, words, tmp_
 
 
 @pytest.mark.install
+@pytest.mark.compilers
 @pytest.mark.parametrize("compiler", ["g++-11", "clang++"])
 def test_the_oldest_gcc_and_clang_build_a_recorder_that_works(compiler, tmp_path):
     if not shutil.which(compiler):
@@ -84,10 +85,10 @@ def test_an_installed_wheel_compiles_once_after_a_killed_build_and_runs_the_demo
         "text": True,
     }
 
-    with subprocess.Popen([*installed, "build"], start_new_session=True, **options) as killed:
-        assert "compiling" in killed.stderr.readline()
-        time.sleep(0.02)
-        os.killpg(killed.pid, signal.SIGKILL)
+    # `run` gives the build a session of its own. Killed from outside, it would leave real compilers running.
+    killer = script(tmp_path, "import os, signal; os.killpg(os.getsid(0), signal.SIGKILL)", "killer.py")
+    killed = run([*installed, "build"], tmp_path, {**env, "CXX": shlex.join([sys.executable, str(killer)])})
+    assert killed.returncode == -signal.SIGKILL and list((tmp_path / "a cache").glob("*.building-*"))
     builds = [subprocess.Popen([*installed, "build"], **options) for _ in range(3)]
     outputs = [build.communicate() for build in builds]
     assert sum("compiling" in errors for _, errors in outputs) == 1, outputs
