@@ -76,6 +76,7 @@ def test_an_installed_wheel_compiles_once_after_a_killed_build_and_runs_the_demo
         "VPROF_CACHE_DIR": str(tmp_path / "a cache"),
         "PATH": "/usr/bin:/bin",
         "PYTHONPATH": "",
+        "VPROF_CXXFLAGS": "-O0",  # compiles a third sooner
     }
     options = {
         "cwd": tmp_path,
