@@ -89,7 +89,8 @@ def test_an_installed_wheel_compiles_once_after_a_killed_build_and_runs_the_demo
     # `run` gives the build a session of its own. Killed from outside, it would leave real compilers running.
     killer = script(tmp_path, "import os, signal; os.killpg(os.getsid(0), signal.SIGKILL)", "killer.py")
     killed = run([*installed, "build"], tmp_path, {**env, "CXX": shlex.join([sys.executable, str(killer)])})
-    assert killed.returncode == -signal.SIGKILL and list((tmp_path / "a cache").glob("*.building-*"))
+    assert killed.returncode == -signal.SIGKILL and "compiling" in killed.stderr
+    assert list((tmp_path / "a cache").glob("*.building-*"))
     builds = [subprocess.Popen([*installed, "build"], **options) for _ in range(3)]
     outputs = [build.communicate() for build in builds]
     assert sum("compiling" in errors for _, errors in outputs) == 1, outputs
