@@ -262,7 +262,7 @@ void CopyPolicy::allow_backup_eviction(const std::shared_ptr<Evictable>& backup)
 
 void CopyPolicy::Holders::add(Holder holder) {
   if (all.size() >= sweep_at) {
-    std::erase_if(all, [](const Holder& each) { return each.history.expired(); });
+    sweep_since(0);
     sweep_at = 64 + 2 * all.size();
   }
   all.push_back(std::move(holder));
