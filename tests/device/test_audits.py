@@ -177,7 +177,7 @@ def test_a_tensor_on_ctx_that_may_be_read_is_a_blind_spot(function, audited):
     assert set(blind_spots(audited)) == {"context_tensor"}
 
 
-@pytest.mark.runs_on("cpu", "cuda")  # the simulator cannot resize a storage
+@pytest.mark.runs_on("cpu", "cuda", "sim_third_party")  # as CUDA, the simulator cannot resize a storage
 @pytest.mark.parametrize("factor", [1, 2])
 def test_a_refill_is_a_finding_only_with_other_values(factor, audited):
     with audited:

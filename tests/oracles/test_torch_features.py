@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from support import warm
 from support.inprocess import assert_unchanged, train
-from support.processes import analyze_json, run, script
+from support.processes import ROOT, analyze_json, run, script
 from support.tags import counters, only_finding
 
 
@@ -135,79 +135,20 @@ def test_tensors_without_plain_storage(recording):
 
 
 DISTRIBUTED = """
-import gc, torch, torch_vprof, torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+import sys, torch, torch_vprof
+sys.path.append(sys.argv[1])
+from support.parallel import PROGRAMS, two_ranks
 
-dist.init_process_group("gloo")
-mesh = init_device_mesh("cpu", (2,))
-
-def fsdp2(model, checkpointing=None):
-    for index in (0, 2):
-        if checkpointing:
-            model[index] = checkpoint_wrapper(model[index], checkpointing)
-        fully_shard(model[index], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-WRAPPERS = [
-    lambda model: nn.parallel.DistributedDataParallel(model.append(nn.BatchNorm1d(4))),
-    lambda model: FullyShardedDataParallel(
-        model, auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), device_id=torch.device("cpu")
-    ),
-    lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}),
-]
-if torch.__version__ >= "2.7":  # before that, FSDP2 does not run on the CPU
-    WRAPPERS += [
-        fsdp2,
-        lambda model: fsdp2(model, CheckpointImpl.REENTRANT),
-        lambda model: fsdp2(model, CheckpointImpl.NO_REENTRANT),
-    ]
-# Over gloo, these hang or abort in 2.6, 2.7 and 2.9, also without the recorder.
-SCHEDULES = [ScheduleGPipe, Schedule1F1B] if torch.__version__ >= "2.10" else []
-
-def train(wrap):
-    torch.manual_seed(0)
-    model = wrap(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)))
-    optimizer = torch.optim.Adam(model.parameters())
-    torch.manual_seed(dist.get_rank())
-    for _ in range(3):
-        optimizer.zero_grad()
-        model(torch.randn(5, 4, requires_grad=True)).sin().sum().backward()
-        optimizer.step()
-    return [getattr(weight, "_local_tensor", weight).detach().clone() for weight in model.parameters()]
-
-def train_pipeline(schedule):
-    torch.manual_seed(dist.get_rank())
-    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-    example = torch.ones(2, 4, requires_grad=True)
-    stage = PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"), example, example)
-    runner = schedule(stage, 4, nn.functional.mse_loss)
-    optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(2):
-        optimizer.zero_grad()
-        runner.step(target=torch.randn(8, 4)) if stage.is_last else runner.step(torch.randn(8, 4))
-        optimizer.step()
-    return [weight.detach() for weight in model.parameters()]
-
-def train_all():
-    return [*map(train, WRAPPERS), *map(train_pipeline, SCHEDULES)]
-
-plain = train_all()
-with torch_vprof.record():
-    torch.testing.assert_close(train_all(), plain, rtol=0, atol=0)
-dist.barrier()
-gc.collect()  # a wrapper that outlives its group can deadlock gloo
-dist.destroy_process_group()
+with two_ranks("cpu") as mesh:
+    plain = [program(mesh) for program in PROGRAMS.values()]
+    with torch_vprof.record():
+        torch.testing.assert_close([program(mesh) for program in PROGRAMS.values()], plain, rtol=0, atol=0)
 """
 
 
 def test_ddp_fsdp_dtensor_and_pipelines(tmp_path):
-    result = warm.python(tmp_path, script(tmp_path, DISTRIBUTED), ranks=2, env={"VPROF_AUDIT_INTERVAL": "1"})
+    program = script(tmp_path, DISTRIBUTED)
+    result = warm.python(tmp_path, program, ROOT / "tests", ranks=2, env={"VPROF_AUDIT_INTERVAL": "1"})
     assert result.returncode == 0, result.stderr
     report = analyze_json(tmp_path, "trace.bin")
     assert report["findings"] == []

@@ -1,6 +1,7 @@
 """The Python side of the PrivateUse1 device `sim`, which stands for XPU, MPS and the NPUs."""
 
 import types
+from contextlib import nullcontext
 
 import torch
 
@@ -17,6 +18,7 @@ def pose():
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         Stream=torch.Stream,
         Event=torch.Event,
+        stream=lambda stream: stream or nullcontext(),
     )
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, module)
