@@ -15,6 +15,8 @@ from support.inprocess import gate, record_finding, record_job, record_trace
 from support.processes import CASES, script
 from torch_vprof.analysis.findings.diagnose import diagnose
 from torch_vprof.analysis.findings.syntax import parse_write
+from torch_vprof.analysis.fixes.candidates import candidates
+from torch_vprof.analysis.fixes.edits import Source
 from torch_vprof.reports.prose.kinds import advise
 from torch_vprof.reports.terminal.text import render_findings
 
@@ -53,6 +55,29 @@ def test_advice_quotes_the_line(tmp_path, line, advice):
     frame, op = finding.write.frame, finding.write_op
     bare = replace(frame, column=None, end_column=None, end_line=None)
     assert parse_write(bare, op) == parse_write(frame, op)
+
+
+@pytest.mark.parametrize(
+    ("line", "edited"),
+    [
+        ("loss = (leaf * mask).sum()\nmask.zero_()", "(leaf * mask.clone()).sum()"),
+        ("mask += torch.mul(leaf, mask).exp()\nloss = mask.sum()", "torch.mul(leaf, mask.clone()).exp()"),
+        ("loss = leaf.exp().add_(1).sum(0)", "leaf.exp().clone().add_(1).sum(0)"),
+        ("loss = checkpoint(abs, leaf, use_reentrant=True).sum(0)", "use_reentrant=False).sum(0)"),
+    ],
+)
+def test_without_columns_the_operation_is_found_inside_its_statement(tmp_path, line, edited):
+    setup = "import torch; from torch.utils.checkpoint import checkpoint"
+    tensors = "leaf, mask = torch.ones(3, requires_grad=True), torch.ones(3)"
+    path = script(tmp_path, f"{setup}\n{tensors}\n{line}\ntorch.autograd.grad(loss, leaf)\n")
+    trace = record_trace(tmp_path, path)
+    (evidence,) = trace.evidence
+    stack = tuple(replace(frame, column=None, end_column=None) for frame in evidence.saved.stack)
+    bare = replace(evidence, saved=evidence.saved._replace(stack=stack))
+    (finding,) = diagnose(replace(trace, evidence=(bare,)))
+    source = Source(str(path), path.read_text())
+    fixes = candidates(finding, lambda frame: source if frame.file == source.file else None)
+    assert any(edited in source.edited(fix.edits) for fix in fixes)
 
 
 def test_a_statement_that_saves_and_writes(tmp_path):

@@ -104,8 +104,9 @@ def _parse(frame: Frame) -> ast.Module | None:
         lines[-1] = lines[-1][: frame.end_column]
         lines[0] = lines[0][frame.column :]
     text = b"\n".join(lines).decode(errors="replace").strip()
-    # The brackets let a chain of calls span lines. A store to `x[...]` spans only its target.
-    for candidate in (f"{text} = _" if frame.subscript else text, text, f"({text}\n)"):
+    # The brackets let a chain of calls span lines, and the braces take a whole line that is a dict's item.
+    # A store to `x[...]` spans only its target.
+    for candidate in (f"{text} = _" if frame.subscript else text, text, f"({text}\n)", f"{{{text}\n}}"):
         try:
             return ast.parse(candidate)
         except (SyntaxError, ValueError, RecursionError, MemoryError):

@@ -23,6 +23,7 @@ Reader = Callable[[Frame], Source | None]  # gives None for a file that must not
 _WRITE_KINDS = ("conflict", "silent")
 _MOST_OPERANDS = 3
 _MOST_FRAMES = 2
+_MOST_INNER_OPERATIONS = 3
 _DOUBTFUL_ORDER = {
     "optimizer_step": (
         "The step still comes between that forward and its backward, so the gradient is that of weights "
@@ -159,7 +160,10 @@ def _cloned(example: Example, frame: Frame, read: Reader) -> Iterator[Fix]:
     if copies_whole_module(example) or (owner_of(example) and not is_operator):
         return
     role = example.evidence.role if is_operator else None
-    for source, node in _nodes(frame, read):
+    if (source := read(frame)) is None:
+        return
+    nodes = source.operations(frame)
+    for node in (*nodes[:-1][:_MOST_INNER_OPERATIONS], *nodes[-1:]):
         if role is None or not role.startswith("result"):
             yield from islice(save_edits.clone_operand(source, node, example, is_operator), _MOST_OPERANDS)
         if role is None or role.startswith("result"):

@@ -88,6 +88,20 @@ class Source:
             ]
         return found[-1] if found else None
 
+    def operations(self, frame: Frame) -> list[ast.expr | ast.stmt]:
+        """What the frame may have been running. With no columns, that is each operation on its line."""
+        node = self.running(frame)
+        if node is None or frame.column is not None:
+            return [node] if node else []
+        found = [
+            each
+            for each in ast.walk(node)
+            if isinstance(each, ast.Call | ast.BinOp | ast.Subscript | ast.AugAssign)
+            and each.lineno <= frame.line <= (each.end_lineno or 0)
+        ]
+        # In the order in which they run. The walk meets the outer of two that end together first.
+        return sorted(found[::-1], key=self.end)
+
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
 

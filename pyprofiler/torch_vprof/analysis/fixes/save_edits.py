@@ -20,7 +20,6 @@ _SECOND_OPERANDS = ("other", "mat2", "batch2", "vec", "tensor", "weight", "expon
 
 
 def clone_result(source: Source, node: ast.AST) -> Iterator[Fix]:
-    node = _expression(node)
     if isinstance(node, ast.Call | ast.BinOp) and not isinstance(source.parent(node), ast.Expr):
         yield Fix(_cloned(source, node), f"Go on with a clone of the result. {_READS_COPY}")
 
@@ -31,7 +30,7 @@ def clone_operand(source: Source, node: ast.AST, example: Example, is_operator: 
     `is_operator` says that the node calls torch itself, and no function of the program's.
     """
     operands: dict[str, list[ast.expr]] = {}
-    for operand in _operands(source, _expression(node), is_operator and not _calls_python_object(example)):
+    for operand in _operands(source, node, is_operator and not _calls_python_object(example)):
         if isinstance(operand, _MAY_BE_SHARED):
             operands.setdefault(ast.unparse(operand), []).append(operand)
     write = parse_write(example.write.frame, example.evidence.write.op)
@@ -96,11 +95,6 @@ def _torch_name(source: Source) -> tuple[str, list[Edit]]:
     first = next((each for each in code if str(getattr(each, "module", "")).startswith("torch")), code[0])
     line = min(each.lineno for each in [first, *getattr(first, "decorator_list", ())])
     return "torch", [source.line_before(first, "import torch")._replace(start=(line, 0), end=(line, 0))]
-
-
-def _expression(node: ast.AST) -> ast.AST:
-    """Python 3.10 gives only the statement."""
-    return node.value if isinstance(node, ast.Assign | ast.Return | ast.Expr) and node.value else node
 
 
 def _calls_python_object(example: Example) -> bool:

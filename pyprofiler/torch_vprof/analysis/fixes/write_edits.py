@@ -131,12 +131,18 @@ def stop_buffer_sync(sources: Sequence[Source], example: Example) -> Iterator[Fi
 
 
 def stop_reentering(source: Source, node: ast.AST) -> Iterator[Fix]:
-    call = next((each for each in ast.walk(node) if isinstance(each, ast.Call)), None)
-    if call and _arguments(call):
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    # Python 3.10 gives only the statement, in which any other call may enclose the checkpoint's.
+    calls = list(filter(_is_checkpoint, calls)) if isinstance(node, ast.stmt) else calls[:1]
+    if len(calls) == 1 and _arguments(calls[0]):
         yield Fix(
-            (_pass_false(source, call, "use_reentrant"),),
+            (_pass_false(source, calls[0], "use_reentrant"),),
             "Pass `use_reentrant=False`. The checkpoint then recomputes inside the same graph.",
         )
+
+
+def _is_checkpoint(call: ast.Call) -> bool:
+    return "checkpoint" in _callee(call) or any(keyword.arg == "use_reentrant" for keyword in call.keywords)
 
 
 def _pass_false(source: Source, call: ast.Call, option: str) -> Edit:
