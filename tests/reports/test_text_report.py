@@ -124,8 +124,8 @@ def test_different_streams_are_pointed_out(trace):
         (evidence,) = trace.evidence
         evidence = replace(
             evidence,
-            saved=replace(evidence.saved, device="cuda:0", stream=saved),
-            write=replace(evidence.write, device="cuda:0", stream=write),
+            saved=evidence.saved._replace(device="cuda:0", stream=saved),
+            write=evidence.write._replace(device="cuda:0", stream=write),
         )
         return flat(render(job_of([replace(trace, evidence=(evidence,))])))
 

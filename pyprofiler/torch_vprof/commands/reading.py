@@ -1,5 +1,6 @@
 """What the commands that read traces share: options, errors, the progress bar and the output."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -81,8 +82,14 @@ def load(paths: Sequence[str], **options: Any) -> "Job":
     from torch_vprof.trace.locate import find_traces
 
     files = find_traces(paths)
-    with progress_bar("Reading traces") as progress:
-        return load_job(files, progress=progress, **options)
+    # A large job is a million objects that live until the command ends. No collection need walk them.
+    gc.disable()
+    try:
+        with progress_bar("Reading traces") as progress:
+            return load_job(files, progress=progress, **options)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def warn_of_omissions(job: "Job") -> None:

@@ -1,7 +1,7 @@
 """What a trace's status and evidence say, as plain values. docs/format.md defines each field."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["complete", "running", "interrupted", "stopped", "damaged"]
 
@@ -35,8 +35,8 @@ class Frame(_Plain):
     grad_switched: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Moment(_Plain):
+# A large job has hundreds of thousands of each of these three, and tuples are the quickest to make and hash.
+class Moment(NamedTuple):
     """A save, a write or a backward call. The stack is empty where it was not seen."""
 
     stack: tuple[Frame, ...] = ()
@@ -50,8 +50,7 @@ class Moment(_Plain):
     time: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class TensorInfo(_Plain):
+class TensorInfo(NamedTuple):
     name: str | None
     owner: str | None
     shape: tuple[int, ...] | None
@@ -59,8 +58,7 @@ class TensorInfo(_Plain):
     device: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Values(_Plain):
+class Values(NamedTuple):
     state: str = "unknown"
     changed: int | None = None
     elements: int | None = None

@@ -42,5 +42,5 @@ def _join(group: list[tuple[Finding, Sketch]], identity: Identity) -> Finding:
         saved_modules=sorted_names([name for verdict in verdicts for name in verdict.saved_modules]),
         write_modules=sorted_names([name for verdict in verdicts for name in verdict.write_modules]),
         raised=any(verdict.raised for verdict in verdicts),
-        repairs=Repairs.joined(verdict.repairs for verdict in verdicts),
+        repairs=Repairs.joined({verdict.repairs for verdict in verdicts}),
     )

@@ -19,6 +19,8 @@ ALL_CORES = object()
 _MOST_CORES = 8
 _TRIAL_SECONDS = 0.04
 _WORTH_CORES_SECONDS = 0.6
+# A process idles after a short batch, since the threads that feed it must wait for this one's GIL.
+_BATCHES_PER_CORE = 32
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 120
 # A trace's findings take about as long as the scheduler spends on a task, so tasks hold several.
@@ -49,13 +51,15 @@ def map_traces(
 def _on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[list[Result]]:
     """Begin alone, and start processes only once the work that is left would repay them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, _MOST_CORES)
     done, start, may_spread = 0, time.monotonic(), cores > 1
     while done < len(items):
         spent = time.monotonic() - start
         left = spent / max(1, done) * (len(items) - done)
         if may_spread and done > 1 and spent > _TRIAL_SECONDS and left > _WORTH_CORES_SECONDS:
             may_spread = False
-            for batch in _on_processes(function, items[done:], min(cores, _MOST_CORES) - 1, size=done):
+            size = max(done, len(items) // (_BATCHES_PER_CORE * cores))
+            for batch in _on_processes(function, items[done:], cores - 1, size):
                 done += len(batch)
                 yield batch
         else:
