@@ -99,8 +99,8 @@ class Source:
             if isinstance(each, ast.Call | ast.BinOp | ast.Subscript | ast.AugAssign)
             and each.lineno <= frame.line <= (each.end_lineno or 0)
         ]
-        # In the order in which they run. The walk meets the outer of two that end together first.
-        return sorted(found[::-1], key=self.end)
+        # In the order in which they run: of two that end together, the inner one starts later.
+        return sorted(found, key=lambda each: (self.end(each), -each.lineno, -each.col_offset))
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
