@@ -17,7 +17,7 @@ RANK = Path(__file__).with_name("rank.py")
 LEFT_OUT = {
     # It needs gloo's own thread to move a version, and that thread has only an alias of the tensor.
     "ddp_all_gather_reused_output",
-    # FSDP frees storages, which the simulator cannot do as CUDA.
+    # Their meshes are on the CPU. test_healthy_training.py has FSDP on the device.
     "ddp_fsdp2_inplace_residual",
     "ddp_fsdp2_saved_weight_freed",
     "ddp_fsdp2_step_before_backward",

@@ -9,6 +9,7 @@ from oracles import test_training_libraries as libraries
 from support import warm
 from support.inprocess import assert_unchanged, train
 from support.processes import analyze_json, script
+from support.tags import tags_at
 
 # On a device these run fused cells, for which the simulator has no CPU kernel to borrow.
 RECURRENT = ("gru", "lstm", "projected lstm")
@@ -28,6 +29,23 @@ with two_ranks(DEVICE) as mesh:
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 """
 
+EARLY_STEP = """
+import torch, torch_vprof
+from torch.distributed.fsdp import fully_shard
+from device.targets import DEVICE
+from support.parallel import two_ranks
+
+with two_ranks(DEVICE) as mesh, torch_vprof.record(audit=True):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).to(DEVICE)
+    for part in *model, model:
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    for _ in range(6):
+        loss = model(torch.randn(4, 8, device=DEVICE)).square().sum()  # [forward]
+        optimizer.step()  # [step]
+        loss.backward()  # [refill]
+"""
+
 
 @pytest.mark.runs_on(*SIMULATORS)
 def test_ddp_fsdp_dtensor_and_pipelines(target, tmp_path):
@@ -40,6 +58,17 @@ def test_ddp_fsdp_dtensor_and_pipelines(target, tmp_path):
     assert counts == [(steps, 0, 0)] * 2
     # In a pipeline, a pass that follows another with no save between them has nothing new to audit.
     assert all(rank["audited_steps"] >= steps - 10 for rank in report["ranks"])
+
+
+@pytest.mark.runs_on("sim_third_party")
+def test_the_same_audits_find_a_step_before_backward_under_fsdp2(tmp_path):
+    program = script(tmp_path, EARLY_STEP)
+    result = warm.python(tmp_path, program, ranks=2)
+    assert result.returncode == 0, result.stderr
+    (finding,) = analyze_json(tmp_path, "trace.bin")["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("silent", [0, 1])
+    assert tags_at(finding["saved"], program) == ["forward"]
+    assert tags_at(finding["write"], program) in (["step"], ["refill"])
 
 
 @pytest.fixture
