@@ -20,7 +20,9 @@ _MOST_CORES = 8
 _TRIAL_SECONDS = 0.04
 _WORTH_CORES_SECONDS = 0.6
 # A process idles after a short batch, since the threads that feed it must wait for this one's GIL.
+# Ctrl-C waits for two batches, and the progress bar for one.
 _BATCHES_PER_CORE = 32
+_BATCH_SECONDS = 0.25
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 120
 # A trace's findings take about as long as the scheduler spends on a task, so tasks hold several.
@@ -58,8 +60,8 @@ def _on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> Iter
         left = spent / max(1, done) * (len(items) - done)
         if may_spread and done > 1 and spent > _TRIAL_SECONDS and left > _WORTH_CORES_SECONDS:
             may_spread = False
-            size = max(done, len(items) // (_BATCHES_PER_CORE * cores))
-            for batch in _on_processes(function, items[done:], cores - 1, size):
+            size = min(len(items) // (_BATCHES_PER_CORE * cores), int(_BATCH_SECONDS * done / spent))
+            for batch in _on_processes(function, items[done:], cores - 1, max(done, size)):
                 done += len(batch)
                 yield batch
         else:
