@@ -57,27 +57,51 @@ def test_advice_quotes_the_line(tmp_path, line, advice):
     assert parse_write(bare, op) == parse_write(frame, op)
 
 
-@pytest.mark.parametrize(
-    ("line", "edited"),
-    [
-        ("loss = (leaf * mask).sum()\nmask.zero_()", "(leaf * mask.clone()).sum()"),
-        ("mask += torch.mul(leaf, mask).exp()\nloss = mask.sum()", "torch.mul(leaf, mask.clone()).exp()"),
-        ("loss = leaf.exp().add_(1).sum(0)", "leaf.exp().clone().add_(1).sum(0)"),
-        ("loss = checkpoint(abs, leaf, use_reentrant=True).sum(0)", "use_reentrant=False).sum(0)"),
-    ],
-)
-def test_without_columns_the_operation_is_found_inside_its_statement(tmp_path, line, edited):
-    setup = "import torch; from torch.utils.checkpoint import checkpoint"
-    tensors = "leaf, mask = torch.ones(3, requires_grad=True), torch.ones(3)"
-    path = script(tmp_path, f"{setup}\n{tensors}\n{line}\ntorch.autograd.grad(loss, leaf)\n")
-    trace = record_trace(tmp_path, path)
+def edited_programs(folder, lines, columns):
+    """The program under each edit that `vprof fix` would try. Python 3.10 records no columns."""
+    setup = "import torch; from torch.utils.checkpoint import checkpoint as cp"
+    tensors = "leaf, mask, other = torch.ones(3, requires_grad=True), torch.ones(3), torch.ones(3)"
+    path = script(folder, f"{setup}\n{tensors}\n{lines}\ntorch.autograd.grad(loss, leaf)\n")
+    trace = record_trace(folder, path)
     (evidence,) = trace.evidence
-    stack = tuple(replace(frame, column=None, end_column=None) for frame in evidence.saved.stack)
-    bare = replace(evidence, saved=evidence.saved._replace(stack=stack))
-    (finding,) = diagnose(replace(trace, evidence=(bare,)))
+
+    def bare(moment):
+        return moment._replace(stack=tuple(replace(f, column=None, end_column=None) for f in moment.stack))
+
+    if not columns:
+        evidence = replace(evidence, saved=bare(evidence.saved), write=bare(evidence.write))
+    (finding,) = diagnose(replace(trace, evidence=(evidence,)))
     source = Source(str(path), path.read_text())
     fixes = candidates(finding, lambda frame: source if frame.file == source.file else None)
-    assert any(edited in source.edited(fix.edits) for fix in fixes)
+    return [source.edited(fix.edits) for fix in fixes]
+
+
+@pytest.mark.parametrize("columns", [True, False])
+@pytest.mark.parametrize(
+    ("lines", "right", "wrong"),
+    [
+        ("loss = (leaf * mask).sum()\nmask.zero_()", "(leaf * mask.clone()).sum()", []),
+        ("mask += torch.mul(leaf, mask).exp()\nloss = mask.sum()", "mul(leaf, mask.clone()).exp()", []),
+        ("loss = cp(abs, leaf, use_reentrant=True).sum(0)", "use_reentrant=False).sum(0)", []),
+        ("loss = cp(abs, cp(abs, leaf, use_reentrant=False), use_reentrant=True).sum()", "False).sum()", []),
+        # A clone of a write's target would take the write.
+        (
+            "loss = (leaf * mask.view(3).copy_(other)).sum()\nmask.zero_()",
+            "copy_(other).clone()",
+            ["mask.clone().view", "view(3).clone()"],
+        ),
+        ("h = leaf + 1\nloss = h.mul_(mask).sum()\nmask.zero_()", "mul_(mask.clone())", ["h.clone()"]),
+        (
+            "h = leaf.exp()\nloss = h.sum()\nd = {\n 'a': mask.add_(1),\n 'b': h.add_(1),\n}",
+            "h.add(1)",
+            ["mask.add(1)"],
+        ),
+    ],
+)
+def test_an_edit_finds_its_operation_inside_a_statement(tmp_path, lines, right, wrong, columns):
+    programs = edited_programs(tmp_path, lines, columns)
+    assert any(right in program for program in programs)
+    assert not [text for text in wrong for program in programs if text in program]
 
 
 def test_a_statement_that_saves_and_writes(tmp_path):

@@ -9,7 +9,7 @@ from oracles import test_training_libraries as libraries
 from support import warm
 from support.inprocess import assert_unchanged, train
 from support.processes import analyze_json, script
-from support.tags import tags_at
+from support.tags import counters, tags_at
 
 # On a device these run fused cells, for which the simulator has no CPU kernel to borrow.
 RECURRENT = ("gru", "lstm", "projected lstm")
@@ -72,9 +72,11 @@ def test_the_same_audits_find_a_step_before_backward_under_fsdp2(tmp_path):
 
 
 @pytest.fixture
-def on_device(audited):
+def on_device(audited, tmp_path):
     with torch.device(DEVICE):
         yield audited
+    if (tmp_path / "trace.bin").exists():  # else the test was skipped
+        assert counters(audited)["audited_steps"] >= 2
 
 
 @pytest.mark.runs_on(*SIMULATORS)

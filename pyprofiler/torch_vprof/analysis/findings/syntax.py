@@ -43,11 +43,11 @@ def parse_write(frame: Frame | None, op: str | None = None) -> Write | None:
     if tree is None:
         return None
     name = (op or "").rpartition("::")[2].partition(".")[0]
-    writes = [write for node in ast.walk(tree) if (write := _as_write(node))]
+    writes = [write for node in ast.walk(tree) if (write := as_write(node))]
     # Without columns (Python 3.10) the whole line is parsed, and it may hold several writes.
     named = [write for write in writes if write.method == name and not write.symbol]
     if frame and frame.column is not None:
-        named = [write for write in [_as_write(_outermost(tree))] if write]
+        named = [write for write in [as_write(_outermost(tree))] if write]
     elif not named and len(writes) == 1 and (not op or writes[0].form in ("augmented", "assignment", "out")):
         named = writes
     return named[0] if len(named) == 1 and len(named[0].target) <= _LONGEST_QUOTE else None
@@ -70,7 +70,7 @@ def passes_operator_on(frame: Frame) -> bool:
     call = _running_call(frame)
     if call is None:
         return not frame.source
-    if _as_write(call):
+    if as_write(call):
         return False
     if isinstance(call.func, ast.Attribute) and any(
         protocol.text == call.func.attr for protocol in torch_facts.TENSOR_PROTOCOLS
@@ -119,7 +119,7 @@ def _outermost(tree: ast.Module) -> ast.AST:
     return statement.value if isinstance(statement, ast.Expr) else statement
 
 
-def _as_write(node: ast.AST) -> Write | None:
+def as_write(node: ast.AST) -> Write | None:
     if isinstance(node, ast.AugAssign):
         symbol, method = _OPERATORS[type(node.op)]
         compound = isinstance(node.value, ast.BinOp | ast.BoolOp | ast.Compare | ast.IfExp)

@@ -163,6 +163,9 @@ def _cloned(example: Example, frame: Frame, read: Reader) -> Iterator[Fix]:
     if (source := read(frame)) is None:
         return
     nodes = source.operations(frame)
+    if frame.column is None and (statement := source.running(frame)):
+        written = save_edits.written_parts(source, statement)
+        nodes = [node for node in nodes if node not in written]
     for node in (*nodes[:-1][:_MOST_INNER_OPERATIONS], *nodes[-1:]):
         if role is None or not role.startswith("result"):
             yield from islice(save_edits.clone_operand(source, node, example, is_operator), _MOST_OPERANDS)

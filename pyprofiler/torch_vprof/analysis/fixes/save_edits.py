@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.stacks import runs
-from torch_vprof.analysis.findings.syntax import parse_write
+from torch_vprof.analysis.findings.syntax import as_write, parse_write
 from torch_vprof.analysis.fixes.copies import name_of
 from torch_vprof.analysis.fixes.edits import Edit, Fix, Source
 
@@ -17,6 +17,25 @@ _MAY_BE_SHARED = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.IfExp
 _USUAL_MODULES = ("torch", "nn", "F", "self")
 _NO_TENSORS = ("dim", "keepdim", "dtype", "device", "eps", "p", "reduction", "training", "use_reentrant")
 _SECOND_OPERANDS = ("other", "mat2", "batch2", "vec", "tensor", "weight", "exponent", "target")
+
+
+def written_parts(source: Source, node: ast.AST) -> set[ast.AST]:
+    """All that lies inside the target of a write. A clone there would take the write, and lose it."""
+    targets: list[ast.AST] = []
+    for each in ast.walk(node):
+        if isinstance(getattr(each, "ctx", None), ast.Store):
+            targets.append(each)
+        elif isinstance(each, ast.Call) and (write := as_write(each)):
+            owner = each.func.value if isinstance(each.func, ast.Attribute) else None
+            if write.form == "out":
+                targets += [keyword.value for keyword in each.keywords if keyword.arg == "out"]
+            elif owner and not _is_module(source, owner):
+                targets.append(owner)
+            else:
+                targets += each.args[:1] or [
+                    keyword.value for keyword in each.keywords if keyword.arg == "input"
+                ]
+    return {part for target in targets for part in ast.walk(target)}
 
 
 def clone_result(source: Source, node: ast.AST) -> Iterator[Fix]:
@@ -30,8 +49,9 @@ def clone_operand(source: Source, node: ast.AST, example: Example, is_operator: 
     `is_operator` says that the node calls torch itself, and no function of the program's.
     """
     operands: dict[str, list[ast.expr]] = {}
+    written = written_parts(source, node) if isinstance(node, ast.Call) else set()
     for operand in _operands(source, node, is_operator and not _calls_python_object(example)):
-        if isinstance(operand, _MAY_BE_SHARED):
+        if isinstance(operand, _MAY_BE_SHARED) and operand not in written:
             operands.setdefault(ast.unparse(operand), []).append(operand)
     write = parse_write(example.write.frame, example.evidence.write.op)
     hints = {*_words(write.indexed or write.target if write else ""), name_of(example).rpartition(".")[2]}

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.syntax import Write
+from torch_vprof.analysis.findings.syntax import Write, as_write
 from torch_vprof.analysis.fixes.edits import Edit, Fix, Source
 from torch_vprof.analysis.fixes.rewrites import NEW_TENSOR, ON_COPY, Rewrite
 
@@ -69,12 +69,12 @@ def _binary(source: Source, statement: ast.AugAssign, symbol: str) -> Edit:
 
 def _without_write(source: Source, node: ast.AST, write: Write) -> Edit | None:
     """Drop the call's `out=`, or the underscore from its name."""
-    for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):
+    for call in (each for each in ast.walk(node) if isinstance(each, ast.Call) and as_write(each) == write):
         for before, argument in pairwise(_arguments(call)):
             if write.form == "out" and isinstance(argument, ast.keyword) and argument.arg == "out":
                 gap = source.between(source.end(before), source.start(argument))
                 return Edit(source.file, source.end(before), source.end(argument), gap.partition(",")[0])
-        if write.form != "out" and _callee(call) == write.method:
+        if write.form != "out":
             line, column = source.end(call.func)
             return Edit(source.file, (line, column - 1), (line, column), "")
     return None
@@ -131,18 +131,25 @@ def stop_buffer_sync(sources: Sequence[Source], example: Example) -> Iterator[Fi
 
 
 def stop_reentering(source: Source, node: ast.AST) -> Iterator[Fix]:
-    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
-    # Python 3.10 gives only the statement, in which any other call may enclose the checkpoint's.
-    calls = list(filter(_is_checkpoint, calls)) if isinstance(node, ast.stmt) else calls[:1]
-    if len(calls) == 1 and _arguments(calls[0]):
+    call = _reentrant_call(source, node) if isinstance(node, ast.stmt) else node
+    if isinstance(call, ast.Call) and _arguments(call):
         yield Fix(
-            (_pass_false(source, calls[0], "use_reentrant"),),
+            (_pass_false(source, call, "use_reentrant"),),
             "Pass `use_reentrant=False`. The checkpoint then recomputes inside the same graph.",
         )
 
 
-def _is_checkpoint(call: ast.Call) -> bool:
-    return "checkpoint" in _callee(call) or any(keyword.arg == "use_reentrant" for keyword in call.keywords)
+def _reentrant_call(source: Source, statement: ast.stmt) -> ast.Call | None:
+    """Python 3.10 gives only the statement, in which any other call may enclose the checkpoint's."""
+    flags = {
+        each: [ast.unparse(keyword.value) for keyword in each.keywords if keyword.arg == "use_reentrant"]
+        for each in ast.walk(statement)
+        if isinstance(each, ast.Call)
+    }
+    calls = [call for call, flag in flags.items() if flag != ["False"]]
+    named = _calls(source, "checkpoint")
+    found = [call for call in calls if flags[call]] or [call for call in calls if call in named] or calls
+    return found[0] if len(found) == 1 else None
 
 
 def _pass_false(source: Source, call: ast.Call, option: str) -> Edit:
