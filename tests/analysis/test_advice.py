@@ -57,6 +57,15 @@ def test_advice_quotes_the_line(tmp_path, line, advice):
     assert parse_write(bare, op) == parse_write(frame, op)
 
 
+@pytest.mark.parametrize("method", ["copy_", "mul_"])
+def test_a_method_on_a_line_of_its_own_does_not_write_its_argument(tmp_path, method):
+    lines = f"other = torch.ones(4, 3)\n(\n    x\n    .{method}(other)\n)"
+    advice = advise(record_finding(tmp_path, program_with(tmp_path, lines)))
+    assert ".clone()" in advice
+    assert "`other" not in advice
+    assert "_()" not in advice
+
+
 def edited_programs(folder, lines, columns):
     """The program under each edit that `vprof fix` would try. Python 3.10 records no columns."""
     setup = "import torch; from torch.utils.checkpoint import checkpoint as cp"
@@ -96,6 +105,19 @@ def edited_programs(folder, lines, columns):
             "h.add(1)",
             ["mask.add(1)"],
         ),
+        (
+            "loss = (leaf * torch.nn.functional.relu(mask, inplace=True)).sum()\nmask.zero_()",
+            "inplace=True).clone()",
+            ["relu(mask.clone()"],
+        ),
+        (
+            "h, self = leaf * 2, torch.nn.ModuleDict({'mse_': torch.nn.MSELoss()})\n"
+            "loss = self.mse_(h, mask)\nh.detach().zero_()",
+            "mse_(h.clone(), mask)",
+            [],
+        ),
+        ("h = leaf.exp()\nloss = h.sum()\nprint(h.add_(1))", "print(h.add(1))", ["h = print"]),
+        ("h = leaf.exp()\nloss = (\n h\n .copy_(other)\n .sum()\n)", "exp().clone()", ["other.clone()"]),
     ],
 )
 def test_an_edit_finds_its_operation_inside_a_statement(tmp_path, lines, right, wrong, columns):

@@ -102,7 +102,10 @@ def _parse(frame: Frame) -> ast.Module | None:
     lines = [line.encode(errors="replace") for line in frame.source]
     if lines and frame.column is not None and frame.end_column is not None:
         lines[-1] = lines[-1][: frame.end_column]
-        lines[0] = lines[0][frame.column :]
+        # In a chain of calls over several lines, a frame starts at its method's name and has no owner. One
+        # that cannot be assigned to stands in, or the method would read as a function.
+        owner = b"_()." if lines[0][: frame.column].rstrip().endswith(b".") else b""
+        lines[0] = owner + lines[0][frame.column :]
     text = b"\n".join(lines).decode(errors="replace").strip()
     # The brackets let a chain of calls span lines, and the braces take a whole line that is a dict's item.
     # A store to `x[...]` spans only its target.

@@ -25,6 +25,8 @@ def written_parts(source: Source, node: ast.AST) -> set[ast.AST]:
     for each in ast.walk(node):
         if isinstance(getattr(each, "ctx", None), ast.Store):
             targets.append(each)
+        elif isinstance(each, ast.Call) and any(map(_asks_for_inplace, each.keywords)):
+            targets += each.args[:1]
         elif isinstance(each, ast.Call) and (write := as_write(each)):
             owner = each.func.value if isinstance(each.func, ast.Attribute) else None
             if write.form == "out":
@@ -38,6 +40,10 @@ def written_parts(source: Source, node: ast.AST) -> set[ast.AST]:
     return {part for target in targets for part in ast.walk(target)}
 
 
+def _asks_for_inplace(keyword: ast.keyword) -> bool:
+    return keyword.arg == torch_facts.INPLACE_ARGUMENT.text and ast.unparse(keyword.value) != "False"
+
+
 def clone_result(source: Source, node: ast.AST) -> Iterator[Fix]:
     if isinstance(node, ast.Call | ast.BinOp) and not isinstance(source.parent(node), ast.Expr):
         yield Fix(_cloned(source, node), f"Go on with a clone of the result. {_READS_COPY}")
@@ -49,8 +55,10 @@ def clone_operand(source: Source, node: ast.AST, example: Example, is_operator: 
     `is_operator` says that the node calls torch itself, and no function of the program's.
     """
     operands: dict[str, list[ast.expr]] = {}
-    written = written_parts(source, node) if isinstance(node, ast.Call) else set()
-    for operand in _operands(source, node, is_operator and not _calls_python_object(example)):
+    is_layer = is_operator and _calls_python_object(example)
+    # A layer's name may end in an underscore, and that makes no write of it.
+    written = written_parts(source, node) if isinstance(node, ast.Call) and not is_layer else set()
+    for operand in _operands(source, node, is_operator and not is_layer):
         if isinstance(operand, _MAY_BE_SHARED) and operand not in written:
             operands.setdefault(ast.unparse(operand), []).append(operand)
     write = parse_write(example.write.frame, example.evidence.write.op)

@@ -36,7 +36,7 @@ def spell_out(source: Source, node: ast.AST, write: Write, rewrite: Rewrite) -> 
     if isinstance(statement, ast.AugAssign) and write.form == "augmented":
         edits = [_binary(source, statement, write.symbol)]
     elif edit := _without_write(source, node, write):
-        is_alone = isinstance(statement, ast.Expr) and node in (statement, statement.value)
+        is_alone = isinstance(statement, ast.Expr) and as_write(statement.value) == write
         edits = [source.insert(source.start(statement), f"{target} = "), edit] if is_alone else [edit]
     else:
         return None
