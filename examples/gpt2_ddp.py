@@ -3,7 +3,7 @@
     vprof run -o traces torchrun --standalone --nproc-per-node 2 examples/gpt2_ddp.py
     vprof analyze traces
 
-This downloads GPT-2, about 500 MB. With --tiny it uses a small untrained one.
+This needs transformers, and downloads GPT-2, about 500 MB. With --tiny it uses a small untrained one.
 """
 
 import sys
