@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_vprof
+from torch_vprof import FindingError
 
 TRAINERS = 8
 HEALTHY = "model(x).sum().backward()"
@@ -43,7 +44,8 @@ def train(seed, deadline, common):
             model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Sigmoid())
         step = pick.choice(STEPS)
         scope = {**common, "model": model, "x": torch.randn(3, 4, requires_grad=True)}
-        with suppress(RuntimeError if step != HEALTHY else ()):
+        # A strict recording that starts within a faulty pass raises at any thread's next pass, or at its end.
+        with suppress(RuntimeError if step != HEALTHY else FindingError):
             exec(compile(step, f"<step {STEPS.index(step)}>", "exec"), scope)
         if time.monotonic() > deadline:
             return number
@@ -54,7 +56,7 @@ def switch(seed, deadline, folder):
     for number in itertools.count():
         options = {"nan": pick.random() < 0.3, "deep": pick.random() < 0.3, "max_bytes": 1 << 20}
         options |= {"strict": pick.random() < 0.3, "on_finding": pick.choice([None, repr])}
-        with torch_vprof.record(f"{folder}/{pick.randrange(3)}.bin", **options):
+        with suppress(FindingError), torch_vprof.record(f"{folder}/{pick.randrange(3)}.bin", **options):
             time.sleep(pick.random() / 20)
         time.sleep(pick.random() / 20)
         if time.monotonic() > deadline:

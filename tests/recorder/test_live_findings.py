@@ -208,6 +208,27 @@ def test_nested_recordings_log_once_and_each_keeps_its_options(record, caplog):
     assert (len(outer), len(inner), len(ignoring), len(caplog.records)) == (1, 1, 0, 1)
 
 
+@pytest.mark.parametrize("then", ["backward", "stop"])
+def test_strict_raises_later_for_a_pass_that_began_before_it(tmp_path, then):
+    weight = torch.ones(3, requires_grad=True)
+    late = torch_vprof.record(tmp_path / "trace.bin", strict=True)
+    with torch_vprof.record(tmp_path / "trace.bin"):
+        result = weight.exp()
+        result.data.add_(1)
+        loss = result.sum()
+
+    def start(gradient):
+        late.start()
+
+    loss.register_hook(start)
+    try:
+        loss.backward()
+        with pytest.raises(torch_vprof.FindingError, match="the output of Exp"):
+            late.stop() if then == "stop" else weight.sin().sum().backward()
+    finally:
+        late.stop()
+
+
 def test_a_finding_goes_to_its_own_thread_and_a_slow_callback_holds_up_no_other(record):
     turns, heard = threading.Barrier(2, timeout=60), []
 

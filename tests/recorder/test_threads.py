@@ -7,7 +7,7 @@ from support.processes import ROOT, run, script
 
 def test_recordings_start_and_stop_while_other_threads_train(tmp_path):
     result = run([sys.executable, ROOT / "tests" / "recorder" / "stress.py", 3], tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
 
 
 def test_our_python_loses_no_signal_and_meets_no_recursion_limit(tmp_path):
