@@ -84,6 +84,9 @@ def test_memory_is_flat_and_new_code_adds_little(tmp_path):
 
         compiled = functools.lru_cache(1)(lambda name: compile(STEP, f"<step {name}>", "exec"))
         with torch_vprof.record(max_bytes=1 << 18):
+            # The table of leaves doubles up to its limit, so fill it first. They stay alive, since freed
+            # memory would hide a leak.
+            leaves = [torch.ones(1, requires_grad=True) for _ in range(70_000)]
             for first, later in ([0] * 500, [0] * 5000), (range(500), range(500, 1500)):
                 before = resident_after(first)
                 print((resident_after(later) - before) // len(later))
@@ -91,7 +94,7 @@ def test_memory_is_flat_and_new_code_adds_little(tmp_path):
     result = run([sys.executable, script(tmp_path, source)], tmp_path)
     same_code, new_code = map(int, result.stdout.split())
     # New lines fill the tables that docs/limits.md lists, which takes far more steps than these.
-    assert same_code < 400 and new_code < 4096, result.stdout
+    assert same_code < 200 and new_code < 4096, result.stdout
 
 
 def test_a_program_may_record_to_ever_new_paths(tmp_path):
