@@ -209,13 +209,10 @@ def test_nested_recordings_log_once_and_each_keeps_its_options(record, caplog):
 
 
 @pytest.mark.parametrize("then", ["backward", "stop"])
-def test_strict_raises_later_for_a_pass_that_began_before_it(tmp_path, then):
-    weight = torch.ones(3, requires_grad=True)
-    late = torch_vprof.record(tmp_path / "trace.bin", strict=True)
-    with torch_vprof.record(tmp_path / "trace.bin"):
-        result = weight.exp()
-        result.data.add_(1)
-        loss = result.sum()
+def test_strict_raises_later_for_a_pass_that_began_before_it(record, then):
+    late = record(strict=True)
+    with record():
+        loss = spoiled()
 
     def start(gradient):
         late.start()
@@ -223,8 +220,8 @@ def test_strict_raises_later_for_a_pass_that_began_before_it(tmp_path, then):
     loss.register_hook(start)
     try:
         loss.backward()
-        with pytest.raises(torch_vprof.FindingError, match="the output of Exp"):
-            late.stop() if then == "stop" else weight.sin().sum().backward()
+        with pytest.raises(FindingError, match="the output of Exp"):
+            late.stop() if then == "stop" else healthy().backward()
     finally:
         late.stop()
 
