@@ -83,9 +83,18 @@ PYBIND11_MODULE(_vprof, module) {
 
   py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace", py::module_local())
       .def(py::init(&make_trace))
+      .def("name_file", &Trace::name_file)
       .def("attach", &Trace::attach, WithoutGil())
       .def("identify", &Trace::identify, WithoutGil())
-      .def("flush", &Trace::flush, WithoutGil())
+      .def(
+          "flush", [](Trace& trace, double seconds) { return trace.flush(Urgency::High, seconds); },
+          WithoutGil())
+      .def("is_behind", &Trace::is_behind)
+      .def("evidence",
+           [](Trace& trace) {
+             const auto [section, counts_marks] = trace.evidence();
+             return py::make_tuple(py::bytes(section), counts_marks);
+           })
       .def("finish", &Trace::finish, WithoutGil())
       .def("abandon", &Trace::abandon)
       .def("closed", &Trace::closed)

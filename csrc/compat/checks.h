@@ -1,5 +1,6 @@
 // The checked build, made with -DVPROF_CHECKED. It aborts where the recorder breaks a rule of its own: the
-// lock knows its owner, and free saves are poisoned. In an ordinary build all of this compiles to nothing.
+// locks know their owners, nothing asks for the GIL or drops a storage under one, and free saves are
+// poisoned. In an ordinary build all of this compiles to nothing.
 #pragma once
 
 #include <cstdio>
@@ -18,6 +19,18 @@ inline void check(bool holds, const char* rule) {
     std::fprintf(stderr, "torch_vprof: check failed: %s\n", rule);
     std::abort();
   }
+}
+
+inline thread_local int locks_held = 0;  // by this thread, in a checked build
+
+inline void count_locks(int change) {
+  if constexpr (kChecked) {
+    locks_held += change;
+  }
+}
+
+inline void check_no_lock(const char* rule) {
+  check(!kChecked || locks_held == 0, rule);
 }
 
 // Each fast path has a slow twin that handles every case. With VPROF_SLOW_PATHS=1, a checked build takes only

@@ -75,20 +75,14 @@ bool leads_to(const Node* start, Test is_goal, uint64_t first = 0) {
   return false;
 }
 
-bool lies_in(const at::Tensor& gradient, std::span<const c10::StorageImpl* const> storages) {
-  return gradient.defined() &&
-         std::ranges::count(storages, storage_of(*gradient.unsafeGetTensorImpl()).unsafeGetStorageImpl());
-}
-
 }  // namespace
 
-std::vector<WaitingGradient> gradients_waiting_in(Engine& engine, GraphTask& task,
-                                                  std::span<const c10::StorageImpl* const> storages) {
+std::vector<WaitingGradient> gradients_waiting(Engine& engine, GraphTask& task, GradientTest is_wanted) {
   std::vector<WaitingGradient> found;
   auto look_at = [&](Node* receiver, const std::vector<at::Tensor>& gradients) {
     for (uint32_t input = 0; input < gradients.size(); ++input) {
       const at::Tensor& gradient = gradients[input];
-      if (lies_in(gradient, storages)) {
+      if (is_wanted(gradient)) {
         found.push_back({receiver ? receiver->getptr() : NodePtr(), input, gradient});
       }
     }
@@ -114,8 +108,7 @@ std::vector<WaitingGradient> gradients_waiting_in(Engine& engine, GraphTask& tas
   return found;
 }
 
-std::vector<WaitingGradient> gradients_accumulated_in(GraphTask& task,
-                                                      std::span<const c10::StorageImpl* const> storages) {
+std::vector<WaitingGradient> gradients_accumulated(GraphTask& task, GradientTest is_wanted) {
   std::vector<WaitingGradient> found;
   for (Node* node : task.nodes_in_graph_) {
     if (&typeid(*node) != &accumulator_type) {
@@ -124,7 +117,7 @@ std::vector<WaitingGradient> gradients_accumulated_in(GraphTask& task,
     // Another device's thread may be replacing the gradient.
     const std::unique_lock lock(node->*member(NodeMutex{}), std::try_to_lock);
     const auto* leaf = torch::autograd::impl::get_autograd_meta(static_cast<AccumulateGrad*>(node)->variable);
-    if (lock && leaf != nullptr && lies_in(leaf->grad_, storages)) {
+    if (lock && leaf != nullptr && is_wanted(leaf->grad_)) {
       found.push_back({node->getptr(), 0, leaf->grad_, /*is_accumulated=*/true});
     }
   }

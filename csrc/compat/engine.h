@@ -2,9 +2,8 @@
 // `ctx` of a Function, and the hooks of a checkpoint.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/engine.h>
-
-#include <span>
 
 #include "compat/torch.h"
 
@@ -21,14 +20,19 @@ struct WaitingGradient {
   bool is_accumulated = false;  // the receiver has run, and this is its leaf's `.grad`
 };
 
-// Those of the task's waiting gradients that lie in one of these storages.
-std::vector<WaitingGradient> gradients_waiting_in(Engine& engine, GraphTask& task,
-                                                  std::span<const c10::StorageImpl* const> storages);
+// It runs under the engine's locks, and may be given an undefined tensor.
+using GradientTest = c10::function_ref<bool(const at::Tensor&)>;
+
+// Those of the task's waiting gradients that pass the test.
+std::vector<WaitingGradient> gradients_waiting(Engine& engine, GraphTask& task, GradientTest is_wanted);
 
 // Those `.grad` of the task's leaves that do. A leaf's node keeps its first gradient without a copy if it
 // can. This walks the whole graph.
-std::vector<WaitingGradient> gradients_accumulated_in(GraphTask& task,
-                                                      std::span<const c10::StorageImpl* const> storages);
+std::vector<WaitingGradient> gradients_accumulated(GraphTask& task, GradientTest is_wanted);
+
+inline int64_t node_count(const GraphTask& task) {
+  return std::ssize(task.nodes_in_graph_);
+}
 
 // The sequence number of the node that this thread made last.
 uint64_t latest_node_number();

@@ -19,6 +19,8 @@
 #endif
 #undef Py_BUILD_CORE
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <string_view>
 #include <utility>
@@ -156,7 +158,12 @@ inline bool is_function_of_file(PyObject* object, std::string_view ending) {
 inline PyObject* stored_attribute(PyObject* object, PyObject* name) {
   PyObject* in_class = _PyType_Lookup(Py_TYPE(object), name);
   if (in_class && Py_TYPE(in_class)->tp_descr_get && !Py_IS_TYPE(in_class, &PyMemberDescr_Type)) {
-    return nullptr;
+    // A method gives way to the object's own attribute, as `Tensor.inner` does to a wrapper's `inner`.
+    PyObject* own = Py_TYPE(in_class)->tp_descr_set ? nullptr : PyObject_GenericGetDict(object, nullptr);
+    PyObject* value = own ? Py_XNewRef(PyDict_GetItem(own, name)) : nullptr;
+    Py_XDECREF(own);
+    PyErr_Clear();
+    return value;
   }
   PyObject* value = PyObject_GenericGetAttr(object, name);
   PyErr_Clear();
@@ -168,18 +175,33 @@ inline bool holds_gil() {
   return PyGILState_Check() != 0;
 }
 
+// For work that takes the GIL. At exit, Python ends a daemon thread there by unwinding its stack. Our
+// destructors and torch's would then ask for the GIL and abort the process, so the thread waits here instead,
+// as it does from Python 3.14 on.
+template <typename Work>
+void never_unwinding(Work&& work) {
+  try {
+    work();
+  } catch (...) {
+    while (true) {
+      pause();
+    }
+  }
+}
+
 // These two need the GIL. Threads have rising ids.
 inline uint64_t newest_thread() {
   return PyInterpreterState_ThreadHead(PyInterpreterState_Get())->id;
 }
 
-// Sets the trace function of every thread. Where a debugger or the like has set one, it does nothing and
-// returns false.
-inline bool trace_all_threads(Py_tracefunc function) {
+// Makes `ours` the trace function of every thread, or removes it from all: from Python 3.12 on, all code is
+// slow while even an idle thread has one. Where a debugger or the like has set its own, this does nothing.
+inline void trace_all_threads(Py_tracefunc ours, bool on) {
+  const Py_tracefunc function = on ? ours : nullptr;
   PyThreadState* first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
   for (PyThreadState* thread = first; thread != nullptr; thread = PyThreadState_Next(thread)) {
-    if (thread->c_tracefunc != nullptr && thread->c_tracefunc != function) {
-      return false;
+    if (thread->c_tracefunc != nullptr && thread->c_tracefunc != ours) {
+      return;
     }
   }
 #if PY_VERSION_HEX >= 0x030C0000
@@ -200,7 +222,6 @@ inline bool trace_all_threads(Py_tracefunc function) {
     }
   }
 #endif
-  return PyThreadState_Get()->c_tracefunc == function;
 }
 
 // A label tells one call of a function from a later call whose frame has the same address; core/stack_hash.h

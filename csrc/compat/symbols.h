@@ -2,6 +2,8 @@
 // parameter types that follow vary between releases.
 #pragma once
 
+#include <patchlevel.h>
+
 #include <string_view>
 
 namespace vprof::compat::symbols {
@@ -25,5 +27,9 @@ constexpr std::string_view kResizeBytesCpu = "_ZN2at6native16resize_bytes_cpuEPN
 constexpr std::string_view kResizeBytesCuda = "_ZN2at6native17resize_bytes_cudaEPN3c1011StorageImplEm";
 constexpr std::string_view kResizeBytesOther =
     "_ZN2at6native19resize_bytes_nocudaERKN3c107StorageERKNS1_6SymIntE";
+
+// Of CPython, and whole. Only a checked build redirects it.
+constexpr const char* kCurrentPythonThread =
+    PY_VERSION_HEX >= 0x030D0000 ? "PyThreadState_GetUnchecked" : "_PyThreadState_UncheckedGet";
 
 }  // namespace vprof::compat::symbols

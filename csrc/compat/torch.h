@@ -242,6 +242,12 @@ struct PostHook<void (Base::*)(Arguments)> : Base {
   void compiled_args(Arguments) override {}
 };
 
+struct OwnPostHook : PostHook<> {};
+
+inline bool is_own(const std::unique_ptr<torch::autograd::FunctionPostHook>& hook) {
+  return dynamic_cast<OwnPostHook*>(hook.get()) != nullptr;
+}
+
 // An in-place operation on a view wraps its node in CopySlices.
 extern const std::type_info& copy_slices_type;
 Node& unwrapped(Node& node);

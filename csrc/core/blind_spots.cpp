@@ -6,12 +6,13 @@ namespace vprof {
 namespace {
 
 constexpr const char* kReasons[] = {
-    "copy_budget",    "not_audited",     "audit_budget",     "graph_capture",
-    "opaque_tensor",  "data_replaced",   "refilled_storage", "transfer_in_flight",
-    "recomputation",  "nested_backward", "context_tensor",   "saved_before_recording",
-    "compiled_graph", "freed_storage",   "caught_error",
+    "copy_budget",      "not_audited",     "audit_budget",     "graph_capture",
+    "opaque_tensor",    "data_replaced",   "refilled_storage", "transfer_in_flight",
+    "recomputation",    "nested_backward", "context_tensor",   "saved_before_recording",
+    "compiled_graph",   "freed_storage",   "caught_error",     "foreign_memory",
+    "crowded_gradient",
 };
-static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::CaughtError) + 1);
+static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::CrowdedGradient) + 1);
 
 }  // namespace
 

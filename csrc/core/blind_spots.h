@@ -22,6 +22,8 @@ enum class BlindSpot {
   CompiledGraph,
   FreedStorage,
   CaughtError,
+  ForeignMemory,
+  CrowdedGradient,
 };
 
 // These take the lock. The site may be null. The first is for the traces that are being recorded now.

@@ -13,7 +13,7 @@ void choose_event_trace() {
   for (const auto& trace : recorded_traces) {
     if (!trace->closed()) {
       g.event_trace = trace.get();
-      wants_file |= !trace->attached();
+      wants_file |= !trace->identified();
     }
   }
   g.wants_file = wants_file;
@@ -38,9 +38,9 @@ std::vector<std::shared_ptr<Trace>> current_traces() {
   return recorded_traces;
 }
 
-void flush_traces() {
+void flush_traces(Urgency urgency) {
   for (const auto& trace : current_traces()) {
-    trace->flush();
+    trace->flush(urgency);
   }
   std::lock_guard lock(g.lock);
   choose_event_trace();
@@ -59,7 +59,7 @@ void open_files(bool has_saved) {
 
 void flush_full_buffer() {
   open_files(false);
-  flush_traces();
+  flush_traces(Urgency::None);
 }
 
 void count_in_traces(uint64_t StatusSlot::* counter, uint64_t amount) {

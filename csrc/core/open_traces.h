@@ -11,7 +11,7 @@ extern std::vector<std::shared_ptr<Trace>>& recorded_traces;
 // Replaces the traces that are being recorded, outermost first. None stops recording.
 void set_traces(std::vector<std::shared_ptr<Trace>> traces);
 std::vector<std::shared_ptr<Trace>> current_traces();
-VPROF_RARE void flush_traces();
+VPROF_RARE void flush_traces(Urgency urgency);
 // Has the Python side open the files that are still missing. May take the GIL.
 VPROF_RARE void open_files(bool has_saved);
 void count_in_traces(uint64_t StatusSlot::* counter, uint64_t amount = 1);

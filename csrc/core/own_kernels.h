@@ -5,17 +5,20 @@
 #include <ATen/record_function.h>
 
 #include "compat/device.h"
+#include "core/foreign_memory.h"
 #include "core/state.h"
 
 namespace vprof {
 
-// Hides our operators from autograd, autocast, dispatch modes, torch.func, the profiler and our own hooks.
+// Hides our operators from autograd, autocast, subclasses, dispatch modes, torch.func, the profiler and our
+// own hooks.
 class Unobserved {
  public:
   explicit Unobserved(c10::Device device)
       : inside_(this_thread().depth),
         keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-              c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset),
+              c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+                  c10::python_ks),
         device_(device) {
     g.lock.check_not_held();
   }
@@ -31,11 +34,11 @@ class Unobserved {
 // in slices of at most this many elements.
 constexpr int64_t kSliceElements = 1 << 17;
 
-// Calls `visit` on matching slices of tensors that have one shape.
+// Calls `visit` on matching slices of tensors that have one shape. Throws UnreadableMemory.
 template <typename Visit, typename... Others>
 void for_each_slice(const Visit& visit, const at::Tensor& first, const Others&... others) {
   if (first.numel() <= kSliceElements) {
-    return visit(first, others...);
+    return visit(readable(first), readable(others)...);
   }
   int64_t dim = 0;
   while (first.size(dim) == 1) {

@@ -77,7 +77,7 @@ void reset_after_fork() {
 }
 
 Gil::Gil() {
-  g.lock.check_not_held();
+  check_no_lock("the GIL was asked for under a lock");
   ++entries;
   ++own_entries;
   ++this_thread().depth;
@@ -101,15 +101,7 @@ Gil::~Gil() {
 void Gil::call_program(py::handle function) const {
   --this_thread().depth, --own_entries, --entries;
   PyObject* result = nullptr;
-  try {
-    result = PyObject_CallNoArgs(function.ptr());
-  } catch (...) {
-    // At exit, Python ends a daemon thread by unwinding its stack. Our destructors and torch's would then ask
-    // for the GIL and abort the process, so the thread waits here instead, as it does from Python 3.14 on.
-    while (true) {
-      pause();
-    }
-  }
+  python::never_unwinding([&] { result = PyObject_CallNoArgs(function.ptr()); });
   ++this_thread().depth, ++own_entries, ++entries;
   if (result == nullptr) {
     throw py::error_already_set();

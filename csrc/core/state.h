@@ -1,14 +1,17 @@
 // The state that the whole recorder shares: one Recorder for the process, and a ThreadState for each thread.
 //
-// Locks are taken in this order: the GIL; then the mutex of the hunt or of a Checkpoint; then that of an
-// OverwriteHistory, a Sample or a Trace's I/O; then `g.lock`, which comments call "the lock". Never wait for
-// the GIL while holding one of ours, nor inside a kernel that is nested in another, where torch may hold a
-// lock of its own.
+// Locks are taken in this order: the GIL; then the Mutex of the hunt or of a Checkpoint; then that of an
+// OverwriteHistory, a Sample or a Backup; then `g.lock`, which comments call "the lock". Never wait for the
+// GIL while holding one of ours, nor inside a kernel that is nested in another, where torch may hold a lock
+// of its own. Nor may a reference to a tensor, a storage or a node of the program's die under a lock: its
+// deleter may take the GIL and run the program's code. Move it to a variable that was declared before the
+// lock.
 //
 // Globals are leaked on purpose, because saves die during interpreter shutdown, after static destructors.
 #pragma once
 
 #include "compat/torch.h"
+#include "core/mutex.h"
 #include "core/stack_hash.h"
 #include "trace/trace.h"
 

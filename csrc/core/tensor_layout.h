@@ -6,20 +6,10 @@
 #include "compat/attributes.h"
 #include "compat/device.h"
 #include "compat/torch.h"
+#include "core/weak_storage.h"
 #include "trace/trace.h"
 
 namespace vprof {
-
-// Keeps a StorageImpl's address from being reused for another storage. The tensor's memory is still freed.
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-inline WeakStorage no_storage() {
-  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>());
-}
-
-inline WeakStorage weak_storage(const c10::TensorImpl& tensor) {
-  return compat::storage_of(tensor).getWeakStorageImpl();
-}
 
 // The storage of a dense tensor. Null for those whose elements we cannot reach: sparse, nested, quantized,
 // meta, lazy, symbolic, and wrappers such as DTensor and torch.func's.

@@ -72,10 +72,11 @@ void end_pass(Pass& pass, bool raised) {
   this_thread().own_pass = pass.previous_own;
   const uint64_t time = this_thread().clock.now();
   {
+    ReplayedStorages dropped;
     std::lock_guard lock(g.lock);
     std::erase_if(running_passes, [&](const auto& running) { return running.get() == &pass; });
     if (running_passes.empty()) {
-      forget_replayed();
+      dropped = forget_replayed();
     }
     log_pass(g.event_trace, EventKind::BackwardEnd, pass, time, raised ? kRaised : 0);
     if (pass.outer) {
@@ -98,7 +99,7 @@ void end_pass(Pass& pass, bool raised) {
   if (pass.is_step) {
     end_audit_step();
   }
-  flush_traces();
+  flush_traces(raised ? Urgency::High : Urgency::Routine);
 }
 
 std::shared_ptr<Pass> borrow_pass(const GraphTask& task) {

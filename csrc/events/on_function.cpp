@@ -146,6 +146,32 @@ const c10::StorageImpl* storage_of_values(const at::Tensor& tensor) {
   return parts.empty() ? nullptr : plain_storage(*parts.front().unsafeGetTensorImpl());
 }
 
+struct LastHook final : compat::OwnPostHook {
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
+                                            const torch::autograd::variable_list&) override {
+    if (PythonNodeRun* run = this_thread().python) {
+      shielded([&] { run->after_hooks(); });
+    }
+    return outputs;
+  }
+};
+
+// The engine goes through a node's hooks without a lock, so they may change only while no other thread's pass
+// can be in that node. A pass begins under the lock.
+void add_last_hook(Node& node, const Pass& pass) {
+  auto& hooks = node.post_hooks();
+  auto is_last_hook = [](const auto& hook) { return dynamic_cast<LastHook*>(hook.get()) != nullptr; };
+  std::lock_guard lock(g.lock);
+  if (std::ranges::all_of(running_passes,
+                          [&](const auto& other) { return other->outcome == pass.outcome; })) {
+    if (const auto known = std::ranges::find_if(hooks, is_last_hook); known == hooks.end()) {
+      hooks.push_back(std::make_unique<LastHook>());
+    } else {
+      std::rotate(known, known + 1, hooks.end());
+    }
+  }
+}
+
 }  // namespace
 
 void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>>& outputs) {
@@ -165,7 +191,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
   }
   const bool audited = g.auditing && is_audited();
   python_calls::Gil gil;
-  const auto facts = gil && site ? facts_of_function(context, /*learn=*/audited) : nullptr;
+  const auto facts = gil && site ? facts_of_function(context, /*learn=*/audited || options().deep) : nullptr;
   if (auto inputs = gil ? on_graph_end(site.get()) : std::vector<OverwrittenInput>(); !inputs.empty()) {
     auto call = std::make_shared<FunctionCall>();
     call->overwritten = std::move(inputs);
@@ -184,7 +210,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
     std::lock_guard lock(g.lock);
     note_waiting_checkpoint(*call->waiting);
   }
-  if (audited || wants_hunt()) {
+  if (audited || wants_hunt() || options().deep) {
     follow_stash(*call, context, *facts, site.get());
   }
   if (audited && (is_torchs || facts->repeats_forward)) {
@@ -198,6 +224,10 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
 PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                              const std::vector<at::Tensor>& inputs)
     : thread_(thread), context_(compat::python_context(*thread.node)), shared_(thread, engine, task, inputs) {
+  // A leaf's node has no results, and a hook would alter whether it takes its gradient without a copy.
+  if (shared_.watches_any() && thread.node->num_outputs() != 0) {
+    add_last_hook(*thread.node, *thread.pass);
+  }
   if (context_ != nullptr) {
     std::lock_guard lock(g.lock);
     if (const auto known = function_calls.find(context_); known != function_calls.end()) {
@@ -280,8 +310,8 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
   }
 }
 
-void PythonNodeRun::finish(GraphTask& task) {
-  shared_.check(thread_, task);
+void PythonNodeRun::finish() {
+  shared_.check();
   if (call_ && !thread_.keep_graph) {
     forget_function_call(context_);
   }

@@ -17,7 +17,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
 inline bool runs_python(Node& node) {
   return &typeid(node) == python_node_type.load(std::memory_order_relaxed) ||
          !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
-         (!node.post_hooks().empty() && node.num_outputs() != 0);
+         (node.num_outputs() != 0 && !std::ranges::all_of(node.post_hooks(), compat::is_own));
 }
 
 // Goes around the thread's node, where runs_python() holds for it.
@@ -25,8 +25,9 @@ class PythonNodeRun {
  public:
   PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                 const std::vector<at::Tensor>& inputs);
-  // Not called where the node raises.
-  void finish(GraphTask& task);
+  // Neither is called where the node raises. The first is, as a rule, before the engine uses its results.
+  void after_hooks() { shared_.check(); }
+  void finish();
 
   // The node is calling the engine, on these gradients.
   void on_nested_pass(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& gradients);

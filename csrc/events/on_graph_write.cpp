@@ -68,13 +68,14 @@ std::vector<OverwrittenInput> on_graph_end(const Site* site) {
   std::vector<OverwrittenInput> inputs;
   for (size_t index = 0; index < hidden.all.size(); ++index) {
     const auto followed = followed_inputs.extract({hidden.graph, index});
-    if (!followed || !followed.mapped().save->history) {
+    const auto history = followed ? history_of(*followed.mapped().save) : nullptr;
+    if (!history) {
       const SitePtr& written = hidden.all[index].written;
       note_blind_spot(BlindSpot::CompiledGraph, written ? written.get() : site);
       continue;
     }
     const auto& [save, storage] = followed.mapped();
-    inputs.push_back({save, save->history->compare(storage, nullptr, 0)});
+    inputs.push_back({save, history->compare(storage, nullptr, 0)});
     std::lock_guard lock(g.lock);
     saves_by_storage.erase(*save);
   }

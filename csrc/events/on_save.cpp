@@ -42,14 +42,6 @@ VPROF_RARE void before_first_save() {
   }
 }
 
-VPROF_RARE void add_fingerprint(Save& save, const c10::Storage& storage) {
-  if (at::Tensor hash = fingerprint(save.layout, storage); hash.defined()) {
-    std::lock_guard lock(g.lock);
-    extras_of(save).fingerprinted_layout = save.layout.hash();
-    extras_of(save).fingerprint = std::move(hash);
-  }
-}
-
 // Needs the lock. With create_graph=True, a batch norm node saves its statistics again for its own
 // derivative.
 VPROF_RARE void exempt_if_ignored(const ThreadState& thread, Save& save) {
@@ -178,7 +170,7 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
                  .flags = flags});
   end_log(lock, trace);
   if (options().deep && storage != nullptr) [[unlikely]] {
-    add_fingerprint(save, compat::storage_of(tensor));
+    add_fingerprint(save, tensor);
   }
   if (save.hooked || storage == nullptr || g.auditing.load(std::memory_order_relaxed) ||
       (site && !site->has_saved.load(std::memory_order_relaxed))) [[unlikely]] {

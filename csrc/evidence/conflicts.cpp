@@ -78,8 +78,7 @@ void record_conflict(ThreadState& thread, Node* node, const SavedVariable& saved
   std::shared_ptr<OverwriteHistory> history;
   if (save != nullptr) {
     log_read(thread, *save);
-    std::lock_guard lock(g.lock);
-    history = save->history;
+    history = history_of(*save);
   }
   if (history) {
     evidence.set_write(history->first_bump(), history->writes());

@@ -38,7 +38,7 @@ std::optional<std::string> cached_role(Node& node, const SavedVariable& saved) {
 void look_up_name(Evidence::Subject& subject) {
   const void* counter = subject.counter ? subject.counter->_unsafe_get_target() : nullptr;
   std::lock_guard lock(g.lock);
-  if (NamedTensor* name = find_name(subject.storage._unsafe_get_target(), subject.layout, counter)) {
+  if (NamedTensor* name = find_name(subject.storage.address(), subject.layout, counter)) {
     subject.name = NamedTensorPtr::reclaim_copy(name);
   }
 }
@@ -119,10 +119,8 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     hooked = save->hooked;
     std::lock_guard lock(g.lock);
     about.name = save->name;
-    about.storage = save->pin;
-    if (!save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl())) {
-      about.storage = weak_storage(*tensor.unsafeGetTensorImpl());
-    }
+    const bool is_at_hand = !save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl());
+    about.storage = is_at_hand ? WeakStorage(*tensor.unsafeGetTensorImpl()) : save->pin;
     if (save->storage() != nullptr) {
       about.layout = save->layout;
       about.has_shape = true;
@@ -132,7 +130,7 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
   if (tensor.defined() && !about.has_shape) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     if (plain_storage(impl)) {
-      about.storage = weak_storage(impl);
+      about.storage = WeakStorage(impl);
       about.layout.assign(impl);
     } else if (compat::has_plain_sizes(impl)) {
       for (int64_t size : impl.sizes()) {
@@ -207,7 +205,7 @@ uint64_t record_evidence(Evidence& evidence) {
     }
     lock.unlock();
     if (is_new) {
-      trace->flush();
+      trace->flush(Urgency::High);
     }
   }
   return key;

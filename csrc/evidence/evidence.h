@@ -71,7 +71,7 @@ struct Evidence {
 
   struct Subject {
     NamedTensorPtr name;
-    WeakStorage storage = no_storage();
+    WeakStorage storage;
     std::optional<compat::WeakCounter> counter;
     TensorLayout layout;
     bool has_shape = false;

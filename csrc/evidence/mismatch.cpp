@@ -25,7 +25,7 @@ bool has_other_shape(const CheckpointedSave& save) {
 }
 
 bool is_same_memory(const CheckpointedSave& save) {
-  return save.layout && save.storage._unsafe_get_target() == save.twin->storage._unsafe_get_target();
+  return save.layout && save.storage.address() == save.twin->storage.address();
 }
 
 // A model may have been given a longer name meanwhile, as part of a larger one.
@@ -125,11 +125,12 @@ void describe(Evidence& evidence, const CheckpointedSave& save, const Verdict& v
 
 // Goes through the saves in the order of the forward, up to `last` or else all. Returns the verdict on the
 // last that it met, and describes the first that differs. Needs the checkpoint's mutex.
-Verdict judge_up_to(const Checkpoint& checkpoint, const CheckpointedSave* last, Evidence& evidence) {
+Verdict judge_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, const CheckpointedSave* last,
+                    Evidence& evidence) {
   Verdict verdict;
   bool after_rounding = false;
-  for (const auto& weak : checkpoint.saves) {
-    if (const auto save = weak.lock(); save && save->twin) {
+  for (const auto& save : saves) {
+    if (save && save->twin) {
       verdict = judge(*save, after_rounding);
       if (verdict.result == Verdict::Differs && !evidence.differs) {
         describe(evidence, *save, verdict);
@@ -146,11 +147,12 @@ Verdict judge_up_to(const Checkpoint& checkpoint, const CheckpointedSave* last, 
 // state.
 void conclude_twin(Evidence& evidence, const CheckpointedSave& save) {
   Checkpoint& checkpoint = *save.checkpoint;
+  const auto saves = checkpoint.live_saves();
   std::unique_lock lock(checkpoint.mutex);
   if (checkpoint.reported || !save.twin) {
     return;
   }
-  const Verdict verdict = judge_up_to(checkpoint, &save, evidence);
+  const Verdict verdict = judge_up_to(saves, &save, evidence);
   checkpoint.reported = verdict.result == Verdict::Differs;
   lock.unlock();
   if (verdict.result == Verdict::Differs) {
@@ -168,7 +170,7 @@ void check_twin(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& sa
   std::unique_lock lock(save->checkpoint->mutex);
   // What backward gets proves that the twins were counted as PyTorch counts them.
   if (save->checkpoint->reported || !save->twin || parts.empty() ||
-      plain_storage(*parts.front().unsafeGetTensorImpl()) != save->twin->storage._unsafe_get_target()) {
+      plain_storage(*parts.front().unsafeGetTensorImpl()) != save->twin->storage.address()) {
     return;
   }
   const Comparison comparison = save->twin->comparison;
@@ -182,11 +184,7 @@ void check_twin(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& sa
     return conclude_twin(evidence, *save);
   } else {
     // The saves before this one are released before the answer comes, and may hold the first difference.
-    std::vector<std::shared_ptr<CheckpointedSave>> kept;
-    lock.lock();
-    std::ranges::transform(save->checkpoint->saves, std::back_inserter(kept),
-                           [](const auto& weak) { return weak.lock(); });
-    lock.unlock();
+    const auto kept = save->checkpoint->live_saves();
     when_ready(
         device, evidence.steps, [=] { return is_ready(comparison); },
         [evidence, save, kept]() mutable { conclude_twin(evidence, *save); });
@@ -198,12 +196,12 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
   const bool refused = gil.raising() == error_phrases.checkpoint_error;
   Evidence evidence("recompute_mismatch", thread);
   evidence.raised = true;
+  const auto saves = checkpoint.live_saves();
   std::unique_lock lock(checkpoint.mutex);
   // Any other error may have a cause of its own, such as a lack of memory. Then only a change of shape is
   // reported, which PyTorch would have refused next.
-  const auto& saves = checkpoint.saves;
   for (size_t index = 0; index < saves.size() && !evidence.differs; ++index) {
-    if (const auto save = saves[index].lock(); save && save->twin && has_other_shape(*save)) {
+    if (const auto& save = saves[index]; save && save->twin && has_other_shape(*save)) {
       describe(evidence, *save, {Verdict::Differs, "shape"});
     }
   }
@@ -211,7 +209,7 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
     // Where one run saves more than the other, the first save that is out of step shows where they part.
     std::shared_ptr<CheckpointedSave> parting;
     for (size_t index = 0; index < saves.size(); ++index) {
-      if (const auto save = saves[index].lock()) {
+      if (const auto& save = saves[index]) {
         parting = save;
         if (!save->twin || took_other_path(*save)) {
           break;

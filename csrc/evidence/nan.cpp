@@ -161,7 +161,7 @@ void check_for_nan(const variable_list& outputs, const variable_list& inputs) {
   }
 }
 
-struct NanHook final : compat::PostHook<> {
+struct NanHook final : compat::OwnPostHook {
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
     shielded([&] { check_for_nan(outputs, inputs); });
     return outputs;

@@ -5,7 +5,8 @@
 namespace vprof {
 namespace {
 
-using News = std::set<std::tuple<std::shared_ptr<PassOutcome>, std::shared_ptr<Trace>, uint32_t>>;
+// Who met it: a pass, or else a thread. Then the trace, and its record.
+using News = std::set<std::tuple<std::shared_ptr<PassOutcome>, uint32_t, std::shared_ptr<Trace>, uint32_t>>;
 
 News* untold = new News;  // under g.lock
 std::atomic<bool> any_untold{false};
@@ -15,7 +16,8 @@ News take_news(const PassOutcome* own) {
   std::lock_guard lock(g.lock);
   for (auto next = untold->begin(); next != untold->end();) {
     const auto item = next++;
-    if (const PassOutcome* owner = std::get<0>(*item).get(); !owner || owner == own || owner->told) {
+    const auto& [owner, thread, trace, record] = *item;
+    if (owner ? owner.get() == own || owner->told : own == nullptr || thread == this_thread().number) {
       taken.insert(untold->extract(item));
     }
   }
@@ -31,7 +33,7 @@ VPROF_RARE void tell(const News& news, bool may_raise) {
   py::object announce = py::none();
   shielded([&] {
     py::list records;
-    for (const auto& [owner, trace, record] : news) {
+    for (const auto& [owner, thread, trace, record] : news) {
       records.append(py::make_tuple(trace, record));
     }
     announce = python_calls::call("judge_news", py::make_tuple(records, may_raise));
@@ -45,7 +47,7 @@ VPROF_RARE void tell(const News& news, bool may_raise) {
 
 void add_news(const std::shared_ptr<Trace>& trace, uint32_t record, const Pass* pass) {
   g.lock.check_held();
-  untold->emplace(pass ? pass->outcome : nullptr, trace, record);
+  untold->emplace(pass ? pass->outcome : nullptr, pass ? 0 : this_thread().number, trace, record);
   any_untold = true;
 }
 

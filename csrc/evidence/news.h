@@ -5,7 +5,8 @@
 // step calls no Python, and neither does a fault that recurs, nor evidence that is no fault.
 //
 // News belongs to the pass that met it, since a strict recording must raise on that thread and no other. What
-// arises outside any pass, or when a device answers after the pass has ended, goes to the next pass to end.
+// arises outside any followed pass waits for the next pass of its own thread, or for the recording's end.
+// What a device answers after the pass has ended goes to the next pass to end.
 #pragma once
 
 #include "core/pass.h"

@@ -8,75 +8,162 @@
 #include "saves/tag.h"
 
 namespace vprof {
+namespace {
+
+// How many gradients and nodes a pass's searches may look at: at once, and for each node that wants one.
+constexpr int64_t kLooksAtOnce = 1 << 15;
+constexpr int64_t kLooksForANode = 64;
+constexpr int64_t kMoreLooksAfterAWrite = 1 << 20;
+
+// A wrapper's storage has no memory, but still tells which gradients are the same.
+const c10::StorageImpl* storage_of(const at::Tensor& gradient) {
+  return gradient.defined() ? compat::storage_of(*gradient.unsafeGetTensorImpl()).unsafeGetStorageImpl()
+                            : nullptr;
+}
+
+std::optional<TensorLayout> layout_of(const at::Tensor& gradient) {
+  const c10::TensorImpl& tensor = *gradient.unsafeGetTensorImpl();
+  return plain_storage(tensor) ? std::optional(TensorLayout(tensor)) : std::nullopt;
+}
+
+bool may_overlap(const at::Tensor& one, const at::Tensor& other) {
+  if (storage_of(one) != storage_of(other)) {
+    return false;
+  }
+  const auto first = layout_of(one), second = layout_of(other);
+  return !first || !second || overlaps(*first, *second);
+}
+
+// Whether a change anywhere in `part` is sure to be one in `whole`.
+bool holds(const at::Tensor& whole, const at::Tensor& part) {
+  const auto outer = layout_of(whole), inner = layout_of(part);
+  if (!outer || !inner) {
+    return whole.is_same(part);
+  }
+  return outer->arranged_like(*outer) == inner->arranged_like(*inner) ||
+         (whole.is_non_overlapping_and_dense() && outer->bytes().begin <= inner->bytes().begin &&
+          inner->bytes().end <= outer->bytes().end);
+}
+
+}  // namespace
 
 SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, GraphTask& task,
-                                 const std::vector<at::Tensor>& inputs) {
-  c10::SmallVector<const c10::StorageImpl*, 4> storages;
-  std::vector<compat::WaitingGradient> waiting;
-  bool has_other_holder = false;
+                                 const std::vector<at::Tensor>& inputs)
+    : thread_(thread), engine_(engine), task_(task) {
+  // A node of PyTorch's uses all its gradients after its hooks. What a Function does with its own is unknown.
+  const bool uses_all = !compat::python_context(*thread.node);
+  std::vector<at::Tensor> own;
+  ska::flat_hash_map<const c10::TensorImpl*, int> times_given;
   for (uint32_t input = 0; input < inputs.size(); ++input) {
     const at::Tensor& gradient = inputs[input];
-    // A wrapper's storage has no memory, but still tells which gradients are the same.
-    const c10::StorageImpl* storage =
-        gradient.defined() ? compat::storage_of(*gradient.unsafeGetTensorImpl()).unsafeGetStorageImpl()
-                           : nullptr;
-    if (storage == nullptr || (gradient.use_count() == 1 && gradient.storage().use_count() == 1)) {
+    if (storage_of(gradient) == nullptr ||
+        (gradient.use_count() == 1 && gradient.storage().use_count() == 1)) {
       continue;
     }
-    // A node of PyTorch's uses all its gradients after its hooks. What a Function does with its own is
-    // unknown.
-    if (std::ranges::count(storages, storage) != 0 && !compat::python_context(*thread.node) &&
-        std::ranges::any_of(std::span(inputs).first(input),
-                            [&](const auto& other) { return other.is_same(gradient); })) {
-      waiting.push_back({thread.node->getptr(), input, gradient});
+    with_leaves_ |= g.auditing && gradient.storage().use_count() > 1u + gradient.is_view();
+    if (const int times = ++times_given[gradient.unsafeGetTensorImpl()]; times == 1) {
+      own.push_back(gradient);
+    } else if (times == 2 && uses_all) {
+      watch({thread.node->getptr(), input, gradient}, /*is_own=*/false);
     }
-    storages.push_back(storage);
-    has_other_holder |= gradient.storage().use_count() > 1u + gradient.is_view();
   }
-  if (!storages.empty()) {
-    std::ranges::move(compat::gradients_waiting_in(engine, task, storages), std::back_inserter(waiting));
+  if (own.empty()) {
+    return;
   }
-  if (has_other_holder && g.auditing) {
-    std::ranges::move(compat::gradients_accumulated_in(task, storages), std::back_inserter(waiting));
-  }
-  for (const compat::WaitingGradient& each : waiting) {
-    for (at::Tensor& values : plain_parts(each.gradient)) {
-      auto save = make_standalone_save(values.unsafeGetTensorImpl(), thread.pass->call.site.get());
-      if (g.auditing) {
-        audit_save(*save, *values.unsafeGetTensorImpl());
-      }
-      watched_.push_back({each, std::move(values), std::move(save)});
+  thread.pass->outcome->gradient_looks -= kLooksForANode;
+  if (const auto waiting = search(own, /*is_needed=*/false)) {
+    ska::flat_hash_set<uint64_t> seen;  // a sum of many gives them all one gradient
+    for (const compat::WaitingGradient& each : *waiting) {
+      const auto tensor = reinterpret_cast<uintptr_t>(each.gradient.unsafeGetTensorImpl());
+      seen.insert(tensor + each.is_accumulated).second ? watch(each, /*is_own=*/false) : void();
     }
+  } else {
+    for (const at::Tensor& gradient : own) {
+      // A leaf takes its gradient without a copy only if nothing else refers to that very tensor.
+      const auto layout = layout_of(gradient);
+      watch({nullptr, 0, layout ? layout->view(gradient.storage()) : gradient}, /*is_own=*/true);
+    }
+  }
+}
+
+// The waiting gradients that overlap one of `own`. Nothing where the budget is spent.
+std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std::span<const at::Tensor> own,
+                                                                            bool is_needed) {
+  std::atomic<int64_t>& looks = thread_.pass->outcome->gradient_looks;
+  if (looks > kLooksAtOnce + is_needed * kMoreLooksAfterAWrite) {
+    return std::nullopt;
+  }
+  int64_t count = 0;
+  auto is_shared = [&](const at::Tensor& gradient) {
+    count += std::ssize(own);
+    return std::ranges::any_of(own, [&](const at::Tensor& each) { return may_overlap(each, gradient); });
+  };
+  auto found = compat::gradients_waiting(engine_, task_, is_shared);
+  if (with_leaves_) {
+    std::ranges::move(compat::gradients_accumulated(task_, is_shared), std::back_inserter(found));
+    count += compat::node_count(task_);
+  }
+  looks += count;
+  return found;
+}
+
+void SharedGradients::watch(const compat::WaitingGradient& waiting, bool is_own) {
+  for (at::Tensor& values : plain_parts(waiting.gradient)) {
+    auto save = make_standalone_save(values.unsafeGetTensorImpl(), thread_.pass->call.site.get());
+    if (g.auditing) {
+      audit_save(*save, *values.unsafeGetTensorImpl());
+    }
+    watched_.push_back({waiting, is_own, std::move(values), std::move(save)});
   }
 }
 
 void SharedGradients::release_leaves() {
+  with_leaves_ = false;
   std::erase_if(watched_, [](const Watched& each) { return each.waiting.is_accumulated; });
 }
 
-void SharedGradients::check(ThreadState& thread, GraphTask& task) {
-  for (const auto& [waiting, values, save] : watched_) {
-    if (!may_have_changed(*save)) {
-      continue;
+void SharedGradients::check() {
+  for (Watched& each : std::exchange(watched_, {})) {
+    may_have_changed(*each.save) ? check(each) : void();
+  }
+}
+
+void SharedGradients::check(Watched& watched) {
+  auto& [waiting, is_own, values, save] = watched;
+  const auto history = history_of(*save);
+  if (is_own) {
+    const auto sample = save->extras ? save->extras->sample : nullptr;
+    if (!history && !options().deep && values.is_cpu() && !(sample && sample->differs(values.storage()))) {
+      return;
     }
-    auto amend = [&, &waiting = waiting](Evidence& evidence) {
-      evidence.kind = "shared_gradient";
-      evidence.saved = {};
-      evidence.node.reset();
-      evidence.needed.clear();
-      if (waiting.receiver) {
-        evidence.holder = waiting.receiver->name();
-      }
-      if (Node* source = compat::common_source(task, waiting.receiver.get(), waiting.input, *thread.node)) {
-        evidence.node = source->name();
-        python_calls::Gil gil;
-        evidence.saved = (gil ? first_save_of(*source) : std::nullopt).value_or(Moment{});
-      }
-    };
-    check_for_silent_change(thread, nullptr, *save, values, amend);
-    if (save->overwritten && save->history->has_running_writer() && !compat::is_tracing()) {
-      note_blind_spot(BlindSpot::TransferInFlight, save->history->writes().front().site.get());
+    const auto others = search({&waiting.gradient, 1}, /*is_needed=*/true);
+    if (others && others->empty()) {
+      return;
     }
+    auto holds_own = [&, &own = waiting.gradient](const auto& other) { return holds(other.gradient, own); };
+    if (!others || std::ranges::none_of(*others, holds_own)) {
+      return note_blind_spot(BlindSpot::CrowdedGradient,
+                             history ? history->first_write().site.get() : save->site);
+    }
+    waiting = *std::ranges::find_if(*others, holds_own);
+  }
+  auto amend = [&, &waiting = waiting](Evidence& evidence) {
+    evidence.kind = "shared_gradient";
+    evidence.saved = {};
+    evidence.node.reset();
+    evidence.needed.clear();
+    if (waiting.receiver) {
+      evidence.holder = waiting.receiver->name();
+    }
+    if (Node* source = compat::common_source(task_, waiting.receiver.get(), waiting.input, *thread_.node)) {
+      evidence.node = source->name();
+      python_calls::Gil gil;
+      evidence.saved = (gil ? first_save_of(*source) : std::nullopt).value_or(Moment{});
+    }
+  };
+  check_for_silent_change(thread_, nullptr, *save, values, amend);
+  if (history && history->has_running_writer() && !compat::is_tracing()) {
+    note_blind_spot(BlindSpot::TransferInFlight, history->first_write().site.get());
   }
 }
 

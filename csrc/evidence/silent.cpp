@@ -152,7 +152,7 @@ void compare_fingerprint(Suspect& suspect, const SaveExtras& extras, const c10::
   if (suspect.layout.hash() != extras.fingerprinted_layout) {
     return;
   }
-  if (const at::Tensor now = fingerprint(suspect.layout, storage); now.defined()) {
+  if (const at::Tensor now = fingerprint(suspect.layout, storage, suspect.site.get()); now.defined()) {
     const Unobserved unobserved(now.device());
     compat::use_on_current_stream(extras.fingerprint.storage());
     suspect.fingerprint_differs = std::make_shared<Download>(now.ne(extras.fingerprint));
@@ -198,7 +198,7 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
     suspect.in_flight = extras.sample->in_flight && !displaced;
   }
   if (extras.quarry) {
-    suspect.clues = conclude_hunt(thread, *extras.quarry);
+    suspect.clues = conclude_hunt(thread, extras.quarry);
   }
   if (extras.fingerprint.defined() && !extras.guard_history && same_storage && !displaced) {
     compare_fingerprint(suspect, extras, result.storage());
@@ -207,6 +207,9 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   if (repair.values.defined() && !suspect.comparison.covered && !suspect.fingerprint_differs) {
     const Unobserved unobserved(result.device());
     suspect.fingerprint_differs = std::make_shared<Download>(any_differs(result, repair.values));
+  }
+  if (suspect.sample.unreadable || suspect.comparison.unreadable) {
+    return note_blind_spot(BlindSpot::ForeignMemory, save.site);
   }
   if (displaced && in_place && suspect.sample.state == State::Untouched) {
     note_blind_spot(
@@ -262,7 +265,7 @@ void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison&
   suspect.site = save.moment().site;
   suspect.layout = save.layout;
   if (comparison.state == State::Unchecked) {
-    save.history->note(Outcome::Unchecked);
+    history_of(save)->note(Outcome::Unchecked);
   }
   Evidence evidence("silent", thread);
   evidence.set_tensor(&save, {});

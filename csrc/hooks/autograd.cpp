@@ -264,7 +264,7 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
     shielded([&] { thread.python = &run.emplace(thread, *self, *task, inputs.buffer); });
     const auto forget = c10::make_scope_exit([&] { thread.python = nullptr, thread.checkpoint = nullptr; });
     original<call>(self, task, node, rest...);
-    shielded([&] { run ? run->finish(*task) : void(); });
+    shielded([&] { run ? run->finish() : void(); });
   }
 
   static void run(ThreadState& thread, Pass* pass, Engine* self, Task task, Node* node, Rest... rest) {
@@ -310,6 +310,19 @@ Redirect redirect_wrap_outputs(std::string_view prefix) {
   }
 }
 
+// For a checked build. Torch calls one of these before it runs Python or frees a Python object, whether or
+// not the thread has the GIL already.
+template <auto Function>
+auto enter_python() {
+  check_no_lock("Python was entered under a lock");
+  return Function();
+}
+
+template <auto Function>
+Redirect redirect_python(const char* name) {
+  return {name, reinterpret_cast<void*>(enter_python<Function>), nullptr, false, name};
+}
+
 }  // namespace
 
 void hook_autograd() {
@@ -332,6 +345,10 @@ void hook_autograd() {
       redirect<resize_storage<c10::kCPU>>(symbols::kResizeBytesCpu),
       redirect<resize_storage<c10::kCUDA>>(symbols::kResizeBytesCuda, false),
       redirect<resize_other_storage>(symbols::kResizeBytesOther, false),
+#ifdef VPROF_CHECKED
+      redirect_python<PyGILState_Ensure>("PyGILState_Ensure"),
+      redirect_python<_PyThreadState_UncheckedGet>(symbols::kCurrentPythonThread),
+#endif
   };
   patch_new_libraries(redirects);
   for (const Redirect& each : redirects) {

@@ -6,7 +6,7 @@ namespace vprof {
 namespace {
 
 struct Collective {
-  WeakStorage output = no_storage();
+  WeakStorage output;
   SitePtr site;
   Op* op = nullptr;
 };
@@ -22,15 +22,18 @@ void note_collective(const c10::TensorImpl& output, const Moment& call) {
   if (storage == nullptr) {
     return;
   }
+  std::vector<WeakStorage> dropped;
   std::lock_guard lock(g.lock);
   auto& map = collective_by_output;
   if (map.size() >= sweep_collectives_at) {
     for (auto entry = map.begin(); entry != map.end();) {
-      entry = entry->second.output.expired() ? map.erase(entry) : std::next(entry);
+      const bool is_dead = entry->second.output.expired();
+      is_dead ? dropped.push_back(std::move(entry->second.output)) : void();
+      entry = is_dead ? map.erase(entry) : std::next(entry);
     }
     sweep_collectives_at = 64 + 2 * map.size();
   }
-  map[storage] = {weak_storage(output), call.site, call.op};
+  dropped.push_back(std::exchange(map[storage], {WeakStorage(output), call.site, call.op}).output);
 }
 
 bool is_collective_output(const c10::StorageImpl* storage) {

@@ -7,7 +7,7 @@ namespace {
 
 // An RNN's flattened weights share one storage, so it may hold several names, sorted by position.
 struct NamesInStorage {
-  WeakStorage pin = no_storage();
+  WeakStorage pin;
   std::vector<NamedTensorPtr> names;
   bool resized = false;
 
@@ -61,7 +61,9 @@ void name_tensor(const c10::TensorImpl& tensor, TensorName name, bool replace) {
   }
   if (storage != nullptr && named->bytes.begin < named->bytes.end) {
     auto& entry = storage_names[storage];
-    entry.pin = weak_storage(tensor);
+    if (entry.pin.address() == nullptr) {
+      entry.pin = WeakStorage(tensor);
+    }
     entry.resized |= static_cast<int64_t>(storage->nbytes()) < named->bytes.end;
     auto at =
         std::ranges::lower_bound(entry.names, named->bytes.begin, {}, [](auto& n) { return n->bytes.begin; });
@@ -81,8 +83,11 @@ void publish_names() {
       entry = is_dead(entry->second) ? map.erase(entry) : std::next(entry);
     }
   };
+  std::vector<WeakStorage> dropped;
   std::lock_guard lock(g.lock);
-  sweep(storage_names, [](const NamesInStorage& entry) { return entry.pin.expired(); });
+  sweep(storage_names, [&](NamesInStorage& entry) {
+    return entry.pin.expired() && (dropped.push_back(std::move(entry.pin)), true);
+  });
   sweep(counter_names, [](const NameOfCounter& entry) { return entry.pin->expired(); });
   hints = {};
   for (const auto& [storage, entry] : storage_names) {

@@ -36,7 +36,7 @@ class Backup final : public Evictable, public std::enable_shared_from_this<Backu
  private:
   void keep(int64_t bytes, const std::function<at::Tensor()>& copy);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   const TensorLayout saved_;
   const c10::Device device_;
   bool tried_ = false;

@@ -13,7 +13,7 @@ constexpr size_t kMostGuards = 4096;
 
 // Under g.lock.
 auto& guards = *new std::deque<Save*>;
-auto& replayed_storages = *new std::unordered_map<const c10::StorageImpl*, WeakStorage>;
+auto& replayed_storages = *new ReplayedStorages;
 auto& waiting_serials = *new std::set<uint64_t>;
 
 // Needs the lock, and lets go of it. Which guards to drop is decided in one hold of the lock, so that a guard
@@ -123,11 +123,9 @@ bool was_replayed(const c10::StorageImpl* storage) {
   return replayed_storages.contains(storage);
 }
 
-void forget_replayed() {
+ReplayedStorages forget_replayed() {
   g.lock.check_held();
-  if (!replayed_storages.empty()) {
-    replayed_storages.clear();
-  }
+  return std::exchange(replayed_storages, {});
 }
 
 }  // namespace vprof

@@ -28,8 +28,9 @@ void trim_parameter_guards();
 
 // A non-reentrant checkpoint recomputes into new memory, and replays its writes there. These note and recall
 // the storages in which such a write hit a save, until the pass ends. They need the lock.
+using ReplayedStorages = std::unordered_map<const c10::StorageImpl*, WeakStorage>;
 void note_replayed(const Save& save);
 bool was_replayed(const c10::StorageImpl* storage);
-void forget_replayed();
+[[nodiscard]] ReplayedStorages forget_replayed();  // to be dropped after the lock
 
 }  // namespace vprof

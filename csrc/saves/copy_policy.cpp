@@ -8,7 +8,6 @@ namespace vprof {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
-constexpr int64_t kMs = 1'000'000;
 
 // Credit starts at the allowance, grows by a hundredth of the time that passes, and never exceeds the
 // allowance. Spare work leaves a reserve, so that a new pair can still be checked in a program that wastes
@@ -220,7 +219,9 @@ void CopyPolicy::charge_pass(Claim& claim, c10::Device device, int64_t elements)
   spend(claim, pass_cost(device).of(elements));
 }
 
-CopyPolicy::SampleGrant CopyPolicy::grant_sample(c10::Device device, int64_t elements, int64_t bytes_each) {
+CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, int64_t elements,
+                                                 int64_t bytes_each) {
+  const c10::Device device = storage.device();
   const int64_t limit = std::min(byte_budget_.load(), kBytesOfSamples);
   while (Sample::bytes_held() > limit / 2 && evict_one(samples_, Priority::Spare, nullptr)) {
   }
@@ -228,7 +229,9 @@ CopyPolicy::SampleGrant CopyPolicy::grant_sample(c10::Device device, int64_t ele
   const int64_t room = limit - Sample::bytes_held();
   const int64_t granted =
       std::min({elements, kLargestSample, std::max(room / 512 / bytes_each, kSmallestSample)});
-  const int64_t cost = sample_cost(device).of(granted);
+  // Foreign memory is read either whole or element by element; see core/foreign_memory.h.
+  const int64_t cost = sample_cost(device).of(granted) +
+                       is_foreign(storage) * std::min(elements * bytes_each / 4, granted * 250);
   const bool has_room = room > 2 * granted * bytes_each &&
                         (Sample::bytes_held() < kMiB || Sample::bytes_held() < memory_limit(device));
   std::lock_guard lock(g.lock);

@@ -80,7 +80,7 @@ class CopyPolicy {
   };
   // Samples are spare work, and have memory of their own, so that they never cost an overwritten save its
   // copy.
-  SampleGrant grant_sample(c10::Device device, int64_t elements, int64_t bytes_each);
+  SampleGrant grant_sample(const c10::Storage& storage, int64_t elements, int64_t bytes_each);
 
   // For a repair, which the program has asked for. It is never refused for its time, and has memory of its
   // own.

@@ -72,7 +72,8 @@ at::Tensor any_differs(const at::Tensor& now, const at::Tensor& copy) {
   const at::Tensor one = alike ? pattern.arranged_like(pattern)->view(now.storage()) : now;
   const at::Tensor two = alike ? alike->view(copy.storage()) : copy;
   if (!now.is_cpu()) {
-    return differs(one, two).any();  // slices would cost more in launches than they save in memory
+    return differs(readable(one), readable(two))
+        .any();  // slices would cost more in launches than they save in memory
   }
   bool any = false;
   for_each_slice([&](const auto&... slices) { any = any || differs(slices...).any().template item<bool>(); },

@@ -3,12 +3,13 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "core/blind_spots.h"
 #include "core/open_traces.h"
 #include "core/own_kernels.h"
 
 namespace vprof {
 
-at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage) {
+at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site) try {
   if (compat::may_be_capturing(storage.device())) {
     count_in_traces(&StatusSlot::unchecked);
     return {};
@@ -37,6 +38,17 @@ at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage) 
   };
   for_each_slice(add, values);
   return hash;
+} catch (const UnreadableMemory&) {
+  note_blind_spot(BlindSpot::ForeignMemory, site);
+  return {};
+}
+
+void add_fingerprint(Save& save, const c10::TensorImpl& tensor) {
+  if (at::Tensor hash = fingerprint(save.layout, compat::storage_of(tensor), save.site); hash.defined()) {
+    std::lock_guard lock(g.lock);
+    extras_of(save).fingerprinted_layout = save.layout.hash();
+    extras_of(save).fingerprint = std::move(hash);
+  }
 }
 
 }  // namespace vprof

@@ -3,8 +3,8 @@
 // An audit shows that a save has changed, but not who changed it. The bug will come back, so the next saves
 // from that place are hunted: their samples are compared at each line of Python, through a trace function,
 // and the line after which one differs is the writer. That works for any writer, with no hook for each
-// library. It slows those few steps down and may wait for a device, which is acceptable because the job is
-// already wrong.
+// library. It slows those few steps down and may wait for a device, so all hunts of a recording share one
+// allowance of time.
 //
 // A debugger or coverage may hold the trace function. So the samples are also compared at each save, read and
 // backward call, which gives the two places between which the change was made.
@@ -34,7 +34,7 @@ bool is_hunted(const Save& save);
 std::shared_ptr<Quarry> join_hunt(const Save& save, std::shared_ptr<Sample> sample,
                                   const c10::TensorImpl& tensor);
 // At the read.
-Clues conclude_hunt(ThreadState& thread, Quarry& quarry);
+Clues conclude_hunt(ThreadState& thread, const std::shared_ptr<Quarry>& quarry);
 
 VPROF_RARE void check_quarries(ThreadState& thread);
 

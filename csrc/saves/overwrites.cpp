@@ -36,6 +36,12 @@ void OverwriteHistory::lose_snapshot() {
   stop_following();
 }
 
+// Memory has run out or cannot be read, or the dtype cannot be compared.
+void OverwriteHistory::lose_snapshot(const std::exception& error) {
+  unreadable_ = dynamic_cast<const UnreadableMemory*>(&error) != nullptr;
+  lose_snapshot();
+}
+
 void OverwriteHistory::try_evict() {
   // The caller holds a history's mutex, and these have no order among them.
   if (std::unique_lock lock(mutex_, std::try_to_lock); lock) {
@@ -77,8 +83,8 @@ OverwriteHistory::Ticket OverwriteHistory::before_write(const Overwrite& write) 
   Ticket ticket;
   try {
     ticket = follow(write);
-  } catch (const std::exception&) {
-    lose_snapshot();  // out of memory, or a dtype that cannot be compared
+  } catch (const std::exception& error) {
+    lose_snapshot(error);
   }
   if (snapshot_ && snapshot_->elements_held() == 0) {
     lose_snapshot();
@@ -181,8 +187,8 @@ void OverwriteHistory::after_write(const c10::Storage& storage, Ticket ticket) {
       snapshot_->attribute(now, ticket.rows, ticket.writer);
       return;
     }
-  } catch (const std::exception&) {
-    // As in before_write.
+  } catch (const std::exception& error) {
+    return lose_snapshot(error);
   }
   lose_snapshot();
 }
@@ -236,6 +242,7 @@ Comparison OverwriteHistory::compare_with(const c10::Storage& storage, const Ten
   // An abandoned save has left the indexes, so it may have been written since.
   result.state =
       overlapping_writes_ == 0 && state_ != State::Abandoned ? Result::Untouched : Result::Unchecked;
+  result.unreadable = unreadable_;
   result.all_seen = all_seen_;
   result.followed = state_ == State::Following;
   if (!snapshot_ || compat::may_be_capturing(device)) {
@@ -258,8 +265,10 @@ Comparison OverwriteHistory::compare_with(const c10::Storage& storage, const Ten
     result.state = result.difference ? Result::Measured : Result::Equal;
     result.repeats = snapshot_->repeats();
     result.compared = result.repeats * (result.covered ? now.numel() : held);
-  } catch (const std::exception&) {
-    lose_snapshot();
+  } catch (const std::exception& error) {
+    lose_snapshot(error);
+    result.covered = false;
+    result.unreadable = unreadable_;
     return result;
   }
   result.writers = writers_;
@@ -301,6 +310,11 @@ void OverwriteHistory::note(CopyPolicy::Outcome outcome) {
 Moment OverwriteHistory::first_bump() const {
   std::lock_guard lock(mutex_);
   return bump_.value_or(Moment{});
+}
+
+Moment OverwriteHistory::first_write() const {
+  std::lock_guard lock(mutex_);
+  return first_writes_.empty() ? Moment{} : first_writes_.front();
 }
 
 bool OverwriteHistory::has_running_writer() const {

@@ -31,9 +31,10 @@ struct Comparison {
   };
 
   State state = State::Untouched;
-  bool all_seen = false;  // every write that might have changed elements was seen
-  bool followed = false;  // changes were attributed to their writes up to the read
-  bool covered = false;   // every element that a write came near was compared
+  bool all_seen = false;    // every write that might have changed elements was seen
+  bool followed = false;    // changes were attributed to their writes up to the read
+  bool covered = false;     // every element that a write came near was compared
+  bool unreadable = false;  // see core/foreign_memory.h
   int64_t compared = 0;
   int64_t repeats = 1;
   std::shared_ptr<PendingDifference> difference;
@@ -92,6 +93,7 @@ class OverwriteHistory final : public Evictable, public std::enable_shared_from_
 
   // The write that took the version away from the saved one.
   Moment first_bump() const;
+  Moment first_write() const;
   std::vector<Moment> writes() const;
   // Whether a collective or a download has written, and may still be writing.
   bool has_running_writer() const;
@@ -109,10 +111,11 @@ class OverwriteHistory final : public Evictable, public std::enable_shared_from_
   void remember(const Moment& write);
   void stop_following();
   void lose_snapshot();
+  void lose_snapshot(const std::exception& error);
   Comparison compare_with(const c10::Storage& storage, const TensorLayout& layout, bool recomputed);
 
   std::atomic<State> state_{State::Following};
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   Subject subject_;
 
   // The writes and the bumps.
@@ -127,6 +130,7 @@ class OverwriteHistory final : public Evictable, public std::enable_shared_from_
   // The values.
   CopyPolicy::Claim claim_;
   std::unique_ptr<Snapshot> snapshot_;
+  bool unreadable_ = false;
   bool partial_ = false;  // a write came near elements that the snapshot lacks
   std::vector<Moment> writers_;
   uint8_t running_writer_ = kUnknownWriter;  // gets the changes that are made between calls

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "origins/sites.h"
+#include "saves/fingerprint.h"
 
 namespace vprof {
 namespace {
@@ -49,7 +50,7 @@ VPROF_RARE void grow_pool() {
 // Needs the lock, and lets go of it for a moment, because these parts free tensors and take the lock.
 VPROF_RARE void drop_rare_parts(Save& save) {
   {
-    const auto parts = std::tuple(std::move(save.history), std::move(save.extras), std::move(save.pin));
+    const auto parts = std::tuple(std::move(save.history), save.extras.take(), std::move(save.pin));
     g.lock.unlock();
   }
   g.lock.lock();
@@ -94,6 +95,11 @@ void retire_save(Save& save) {
   }
 }
 
+std::shared_ptr<OverwriteHistory> history_of(const Save& save) {
+  std::lock_guard lock(g.lock);
+  return save.history;
+}
+
 void set_history(Save& save, std::shared_ptr<OverwriteHistory> history) {
   g.lock.check_held();
   ++history->saves;
@@ -105,7 +111,7 @@ void set_history(Save& save, std::shared_ptr<OverwriteHistory> history) {
 SaveExtras& extras_of(Save& save) {
   g.lock.check_held();
   if (!save.extras) {
-    save.extras = std::make_unique<SaveExtras>();
+    save.extras.set(std::make_unique<SaveExtras>());
     save.unusual.store(true, std::memory_order_relaxed);
   }
   return *save.extras;
@@ -113,8 +119,8 @@ SaveExtras& extras_of(Save& save) {
 
 [[gnu::noinline]] void pin_storage(Save& save, const c10::TensorImpl& tensor) {
   g.lock.check_held();
-  if (save.storage() != nullptr) {
-    save.pin = weak_storage(tensor);
+  if (save.storage() != nullptr && save.pin.address() == nullptr) {
+    save.pin = WeakStorage(tensor);
     save.unusual.store(true, std::memory_order_relaxed);
   }
 }
@@ -140,7 +146,11 @@ std::shared_ptr<Save> make_standalone_save(const c10::TensorImpl* tensor, Site* 
     save.name = NamedTensorPtr::reclaim_copy(find_name(storage, *tensor));
   }
   lock.unlock();
-  return {&save, [](Save* dead) { shielded([&] { discard(*dead); }); }};
+  std::shared_ptr<Save> owned(&save, [](Save* dead) { shielded([&] { discard(*dead); }); });
+  if (options().deep && storage != nullptr) {
+    add_fingerprint(save, *tensor);
+  }
+  return owned;
 }
 
 void discard(Save& save) {

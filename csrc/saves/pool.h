@@ -20,6 +20,9 @@ void set_history(Save& save, std::shared_ptr<OverwriteHistory> history);
 SaveExtras& extras_of(Save& save);
 void pin_storage(Save& save, const c10::TensorImpl& tensor);
 
+// Takes the lock.
+std::shared_ptr<OverwriteHistory> history_of(const Save& save);
+
 // A save that belongs to no SavedVariable, for values that backward will use all the same: the tensors inside
 // a wrapper, those kept on a Function's `ctx`, and a shared gradient. Writes are followed as for any save,
 // but no version is checked and no event is logged. The tensor may be null. It takes the lock, and so does

@@ -38,13 +38,20 @@ void describe(Description& description, const at::Tensor& values) {
   if (values.defined()) {
     const c10::TensorImpl& tensor = *values.unsafeGetTensorImpl();
     description.layout.emplace(tensor);
-    description.storage = weak_storage(tensor);
+    description.storage = WeakStorage(tensor);
     std::lock_guard lock(g.lock);
     description.name = NamedTensorPtr::reclaim_copy(find_name(plain_storage(tensor), tensor));
   }
 }
 
 }  // namespace
+
+std::vector<std::shared_ptr<CheckpointedSave>> Checkpoint::live_saves() {
+  std::vector<std::shared_ptr<CheckpointedSave>> live;
+  std::lock_guard lock(mutex);
+  std::ranges::transform(saves, std::back_inserter(live), [](const auto& weak) { return weak.lock(); });
+  return live;
+}
 
 std::shared_ptr<Checkpoint> checkpoint_of_call(PyObject* call) {
   {
@@ -92,31 +99,30 @@ void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
   twin.saved = {.site = std::move(site), .thread = thread_.number, .time = thread_.clock.now()};
   describe(twin, parts.empty() ? at::Tensor() : parts.front());
 
+  const auto all = size_ == 0 ? checkpoint_->live_saves() : decltype(checkpoint_->live_saves())();
+  std::vector<std::optional<CheckpointedSave::Twin>> replaced;
+  std::shared_ptr<CheckpointedSave> save;
   std::lock_guard lock(checkpoint_->mutex);
-  auto& saves = checkpoint_->saves;
-  if (size_ == 0) {
-    checkpoint_->reported = false;
-    for (const auto& weak : saves) {
-      if (const auto save = weak.lock()) {
-        save->twin.reset();
-      }
+  checkpoint_->reported &= size_ != 0;
+  for (const auto& each : all) {
+    if (each && each->twin) {
+      replaced.push_back(std::exchange(each->twin, std::nullopt));
     }
   }
-  const auto save = size_ < saves.size() ? saves[size_].lock() : nullptr;
+  save = size_ < checkpoint_->saves.size() ? checkpoint_->saves[size_].lock() : nullptr;
   ++size_;
   if (!save) {
     return;
   }
   // A weight or an input is the same memory both times. If that has changed, it is a silent finding.
-  const bool is_new_memory =
-      twin.layout && twin.storage._unsafe_get_target() != save->storage._unsafe_get_target();
+  const bool is_new_memory = twin.layout && twin.storage.address() != save->storage.address();
   if (is_new_memory && save->sample && !save->sample->in_flight) {
     const c10::Storage& storage = parts.front().storage();
     if (!is_collective_output(storage.unsafeGetStorageImpl())) {
       twin.comparison = save->sample->compare(*twin.layout, storage);
     }
   }
-  save->twin = std::move(twin);
+  std::swap(save->twin ? *save->twin : save->twin.emplace(), twin);
 }
 
 }  // namespace vprof

@@ -16,13 +16,16 @@ namespace vprof {
 
 // One call of a checkpointed function.
 struct Checkpoint {
-  std::mutex mutex;
+  Mutex mutex;
   // In the order of the forward. One that has died is not recomputed for anybody, but keeps its number.
   std::vector<std::weak_ptr<CheckpointedSave>> saves;
   double rounding = 0;    // the relative error that rounding can cause in its coarsest dtype
   bool reported = false;  // for the latest recomputation
   uint64_t first_node = compat::latest_node_number();
   bool has_padding = false;  // that was never written, which all later values may depend on
+
+  // Null for those that have died. Takes the mutex, under which the result must not be dropped.
+  std::vector<std::shared_ptr<CheckpointedSave>> live_saves();
 };
 
 // Under its checkpoint's mutex.
@@ -30,7 +33,7 @@ struct CheckpointedSave {
   std::shared_ptr<Checkpoint> checkpoint;
   Moment saved;
   std::optional<TensorLayout> layout;  // where it is a plain tensor, or a wrapper of one
-  WeakStorage storage = no_storage();
+  WeakStorage storage;
   NamedTensorPtr name;
   std::shared_ptr<Sample> sample;
   // False for a kernel's own buffer, which may have padding that was never written.
@@ -39,7 +42,7 @@ struct CheckpointedSave {
   struct Twin {
     Moment saved;
     std::optional<TensorLayout> layout;
-    WeakStorage storage = no_storage();
+    WeakStorage storage;
     NamedTensorPtr name;
     Comparison comparison;  // of the sample, where there is one
   };

@@ -158,7 +158,8 @@ bool is_contradicted(const SaveExtras& extras, const Save& save, const at::Tenso
   if (difference && difference->wait().values.changed != 0) {
     return true;
   }
-  const at::Tensor hash = extras.fingerprint.defined() ? fingerprint(layout, values.storage()) : at::Tensor();
+  const at::Tensor hash =
+      extras.fingerprint.defined() ? fingerprint(layout, values.storage(), save.site) : at::Tensor();
   const Unobserved unobserved(values.device());
   return hash.defined() && !hash.equal(extras.fingerprint);
 }
@@ -342,7 +343,7 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
               : Repair{.obstacle = obstacle::kUnsupported};
 }
 
-Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Tensor& result) {
+Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Tensor& result) try {
   const Reading reading(thread, save);
   if (reading.obstacle != nullptr || !reading.backup) {
     return {.obstacle = reading.obstacle ? reading.obstacle : obstacle::kUnseenWrite};
@@ -368,6 +369,8 @@ Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Ten
   return standing_in_for(
       result, thread,
       reading.hand_over({}, edge.function ? edge : torch::autograd::impl::gradient_edge(result)));
+} catch (const UnreadableMemory&) {
+  return {.obstacle = obstacle::kOpaqueTensor};
 }
 
 }  // namespace vprof

@@ -18,34 +18,6 @@ constexpr int64_t kOverheadBytes = 640;
 // So those below this size stay until their save goes.
 constexpr size_t kSmallestFreedBytes = 1024;
 
-// Calls `visit` with the address and the length of each run of the layout's bytes, in order. `Item` is the
-// size of an element, which lets the compiler turn the visitor's memcpy into one instruction.
-template <size_t Item, typename Visit>
-void for_each_run(std::span<const TensorLayout::Dim> dims, const std::byte* first, Visit& visit) {
-  const auto [size, stride] = dims.front();
-  if (dims.size() > 1) {
-    for (int64_t index = 0; index < size; ++index) {
-      for_each_run<Item>(dims.subspan(1), first + index * stride * Item, visit);
-    }
-  } else if (stride == 1) {
-    visit(first, size * Item);
-  } else {
-    for (int64_t index = 0; index < size; ++index) {
-      visit(first + index * stride * Item, std::integral_constant<size_t, Item>());
-    }
-  }
-}
-
-template <size_t Item = 1, typename Visit>
-void for_each_run(const TensorLayout& layout, const c10::Storage& storage, Visit visit) {
-  if (layout.dtype.itemsize() == Item) {
-    for_each_run<Item>(layout.dims, static_cast<const std::byte*>(storage.data()) + layout.offset * Item,
-                       visit);
-  } else if constexpr (Item < 16) {
-    for_each_run<2 * Item>(layout, storage, visit);
-  }
-}
-
 bool fits(const TensorLayout& layout, const c10::Storage& storage) {
   return storage.data() != nullptr && layout.bytes().end <= static_cast<int64_t>(storage.nbytes());
 }
@@ -71,7 +43,7 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
     // It may be the warm-up of a CUDA graph, whose pool must hold nothing of ours.
     return note_blind_spot(BlindSpot::NotAudited, site), nullptr;
   }
-  const auto grant = copy_policy.grant_sample(device, whole.elements(), whole.dtype.itemsize());
+  const auto grant = copy_policy.grant_sample(storage, whole.elements(), whole.dtype.itemsize());
   if (grant.elements == 0) {
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
   }
@@ -81,6 +53,8 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
     auto sample = std::make_shared<Sample>(whole, std::move(part), storage);
     copy_policy.allow_eviction(sample);
     return sample;
+  } catch (const UnreadableMemory&) {
+    return note_blind_spot(BlindSpot::ForeignMemory, site), nullptr;
   } catch (const std::exception&) {
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;  // out of memory
   }
@@ -95,13 +69,10 @@ Sample::Sample(const TensorLayout& whole, TensorLayout part, const c10::Storage&
       taken_(device_) {
   if (device_.is_cpu() && fast_paths()) {
     host_.resize(bytes_);
-    for_each_run(part_, storage, [to = host_.data()](const std::byte* from, auto length) mutable {
-      std::memcpy(to, from, length);
-      to += length;
-    });
+    gather(part_, storage, host_.data());
   } else {
     const Unobserved unobserved(device_);
-    const at::Tensor now = part_.view(storage);
+    const at::Tensor now = readable(part_.view(storage));
     values_ = at::empty(now.sizes(), now.options()).copy_(now);
     taken_.record();
   }
@@ -129,12 +100,9 @@ bool Sample::can_read(const TensorLayout& part, const c10::Storage& storage) con
 }
 
 bool Sample::same_bytes(const TensorLayout& part, const c10::Storage& storage) const {
-  bool same = true;
-  for_each_run(part, storage, [&same, old = host_.data()](const std::byte* now, auto length) mutable {
-    same &= std::memcmp(old, now, length) == 0;
-    old += length;
-  });
-  return same;
+  const std::unique_ptr<std::byte[]> now(new std::byte[host_.size()]);
+  gather(part, storage, now.get());
+  return std::memcmp(now.get(), host_.data(), host_.size()) == 0;
 }
 
 Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& storage) {
@@ -145,10 +113,10 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   if (!layout.congruent(whole_) || !can_read(part, storage)) {
     return result;
   }
-  if (host_.empty() || !same_bytes(part, storage)) {
-    try {
+  try {
+    if (host_.empty() || !same_bytes(part, storage)) {
       const Unobserved unobserved(device_);
-      const at::Tensor now = part.view(storage);
+      const at::Tensor now = readable(part.view(storage));
       at::Tensor before = values_;
       if (before.defined()) {
         taken_.block_current_stream();
@@ -161,9 +129,11 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
       DifferenceSum sum(device_, now.scalar_type());
       sum.add(now, before, at::full(now.sizes(), kUnknownWriter, now.options().dtype(at::kByte)));
       result.difference = std::make_shared<PendingDifference>(sum);
-    } catch (const std::exception&) {
-      return result;  // out of memory, or a dtype that cannot be compared
     }
+  } catch (const UnreadableMemory&) {
+    return result.unreadable = true, result;
+  } catch (const std::exception&) {
+    return result;  // out of memory, or a dtype that cannot be compared
   }
   result.state = result.difference ? Comparison::State::Measured : Comparison::State::Equal;
   result.repeats = whole_.elements() / whole_.arranged_like(whole_)->elements();
@@ -171,12 +141,14 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   return result;
 }
 
-bool Sample::differs(const c10::Storage& storage) {
+bool Sample::differs(const c10::Storage& storage) try {
   if (std::lock_guard lock(mutex_); !host_.empty()) {
     return can_read(part_, storage) && !same_bytes(part_, storage);
   }
   const Comparison comparison = compare(whole_, storage);
   return comparison.difference && comparison.difference->wait().values.changed != 0;
+} catch (const UnreadableMemory&) {
+  return false;
 }
 
 }  // namespace vprof

@@ -32,7 +32,7 @@ class Sample final : public Evictable {
   bool can_read(const TensorLayout& part, const c10::Storage& storage) const;
   bool same_bytes(const TensorLayout& part, const c10::Storage& storage) const;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   const TensorLayout whole_;
   const TensorLayout part_;
   const c10::Device device_;

@@ -37,6 +37,31 @@ struct SaveExtras {
   std::shared_ptr<RepairRecord> repair;  // see repair.h
 };
 
+// A write on another thread can give a save its extras while backward looks for them. So the pointer is set
+// under the lock and may be read without it. So may `ignored`, `parts` and `checkpointed`, which the forward
+// sets before any backward can reach the save. The other fields need the lock.
+class ExtrasPointer {
+ public:
+  ~ExtrasPointer() { take(); }
+
+  SaveExtras* get() const { return pointer_.load(std::memory_order_acquire); }
+  SaveExtras* operator->() const { return get(); }
+  SaveExtras& operator*() const { return *get(); }
+  explicit operator bool() const { return get() != nullptr; }
+
+  void set(std::unique_ptr<SaveExtras> extras) {
+    pointer_.store(extras.release(), std::memory_order_release);
+  }
+  std::unique_ptr<SaveExtras> take() {
+    std::unique_ptr<SaveExtras> taken(get());
+    set(nullptr);
+    return taken;
+  }
+
+ private:
+  std::atomic<SaveExtras*> pointer_{nullptr};
+};
+
 struct SaveFlags {
   bool hooked = false;              // under saved-tensor hooks
   bool replay = false;              // made by a non-reentrant checkpoint's recomputation
@@ -86,8 +111,8 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   TensorLayout layout;  // valid where storage() is not null
 
   std::shared_ptr<OverwriteHistory> history;  // under the lock
-  std::unique_ptr<SaveExtras> extras;         // under the lock
-  WeakStorage pin = no_storage();             // where the SavedVariable does not keep the storage alive
+  ExtrasPointer extras;
+  WeakStorage pin;  // where the SavedVariable does not keep the storage alive
   std::shared_ptr<torch::autograd::ForwardGrad> forward_grad;
 
   void check_live() const {

@@ -9,6 +9,8 @@
 
 namespace vprof {
 
+constexpr int64_t kMs = 1'000'000;  // in nanoseconds
+
 inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
   timespec time;
   clock_gettime(clock, &time);

@@ -114,6 +114,7 @@ void TraceFile::write_at(uint64_t position, std::string_view bytes) {
     throw_errno(EFBIG);
   }
   while (!bytes.empty()) {
+    check_intact();  // each time, since the program runs meanwhile
     const ssize_t written = pwrite(fd_, bytes.data(), bytes.size(), static_cast<off_t>(position));
     if (written > 0) {
       position += written;
@@ -181,6 +182,7 @@ void TraceFile::give_up(std::string_view reason) {
   if (struct stat now; !is_ours(now) || static_cast<uint64_t>(now.st_size) < kMapOffset) {
     return;
   }
+  size_ = kMapOffset;  // a file that has lost its end can still take the status
   StatusSlot status = committed_;
   status.state = FileState::Stopped;
   reason.copy(status.reason, sizeof(status.reason) - 1);

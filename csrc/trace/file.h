@@ -32,7 +32,6 @@ class TraceFile {
   ~TraceFile();
 
   void begin(uint64_t start, const StatusSlot& status);
-  void check_intact() const;
   void write(Section section, uint64_t offset, std::string_view bytes);
   void write_events(uint64_t first, std::span<Event> events);
   void commit(StatusSlot status);
@@ -41,6 +40,7 @@ class TraceFile {
 
  private:
   bool is_ours(struct stat& now) const;
+  void check_intact() const;
   void write_at(uint64_t position, std::string_view bytes);
   void write_status(StatusSlot& status);
 

@@ -27,7 +27,7 @@ enum class RecordType : uint16_t {
   Op,
   DeviceStream
 };
-enum class EventKind : uint8_t { Save = 1, Write, Read, Overwrite, Backward, BackwardEnd };
+enum class EventKind : uint8_t { Save = 1, Write, Read, Overwrite, Backward, BackwardEnd, Gap };
 enum class FileState : uint32_t { Open, Complete, Stopped };
 
 enum EventFlag : uint8_t {
@@ -76,7 +76,7 @@ struct StatusSlot {
   uint64_t saves = 0;
   uint64_t writes = 0;
   uint64_t audited_steps = 0;
-  uint32_t reserved = 0;
+  uint32_t dropped_events = 0;
   uint32_t crc = 0;
 };
 static_assert(sizeof(StatusSlot) == 384);

@@ -34,6 +34,7 @@ class SpinLock {
   static void set_owned(bool owned) {
     if constexpr (kChecked) {
       owned_ = owned;
+      count_locks(owned ? 1 : -1);
     }
   }
 

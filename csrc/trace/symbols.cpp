@@ -19,7 +19,11 @@ uint32_t RecordTable::add(RecordType type, std::string_view payload) {
     return 0;
   }
   const uint32_t id = ++last_id_[static_cast<size_t>(type)];
-  pending_ += framed(type, id, payload);
+  const std::string record = framed(type, id, payload);
+  pending_ += record;
+  if (keeps_all_) {
+    all_ += record;
+  }
   size_ += sizeof(RecordHeader) + payload.size();
   return id;
 }

@@ -83,7 +83,7 @@ struct OpName {
 // The records of one section that are not yet in the file, and the ids of all.
 class RecordTable {
  public:
-  explicit RecordTable(uint64_t quota) : quota_(quota) {}
+  RecordTable(uint64_t quota, bool keeps_all) : quota_(quota), keeps_all_(keeps_all) {}
 
   // These return 0 where the record does not fit.
   uint32_t add(RecordType type, std::string_view payload);
@@ -94,13 +94,16 @@ class RecordTable {
   bool fits(size_t bytes) const { return size_ + bytes <= quota_; }
   uint64_t size() const { return size_; }
   std::string take_pending() { return std::exchange(pending_, {}); }
+  // With `keeps_all`, so that findings can be told without the file.
+  const std::string& all() const { return all_; }
 
  private:
   uint32_t intern(RecordType type, uint64_t key, std::string_view payload);
 
   uint64_t quota_;
+  const bool keeps_all_;
   uint64_t size_ = 0;
-  std::string pending_;
+  std::string pending_, all_;
   ska::flat_hash_map<uint64_t, uint32_t> ids_;
   std::array<uint32_t, 16> last_id_ = {};
 };

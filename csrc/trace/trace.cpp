@@ -27,68 +27,89 @@ Trace::Trace(SpinLock& lock, uint64_t max_bytes)
     : serial_(++last_trace_serial),
       lock_(lock),
       quotas_(max_bytes),
-      symbols_(quotas_.symbol_bytes),
-      evidence_(quotas_.evidence_bytes) {}
+      symbols_(quotas_.symbol_bytes, /*keeps_all=*/false),
+      evidence_(quotas_.evidence_bytes, /*keeps_all=*/true) {}
 
 void Trace::try_io(const std::function<void()>& io) {
   try {
-    io();
+    closed_ ? void() : io();
   } catch (const std::exception& error) {
     closed_ = true;
     file_->give_up(error.what());
-    file_.reset();
-    warn("recording stopped, because " + path_ + " cannot be written: " + error.what() +
+    const std::string path = (std::lock_guard(lock_), path_);
+    warn("recording stopped, because " + path + " cannot be written: " + error.what() +
          ". Training goes on. Record to a file that has room and that nothing else changes.");
+  }
+  if (closed_) {
+    file_.reset();
   }
 }
 
-void Trace::attach(int fd, std::string path) {
-  std::lock_guard io(io_mutex_);
-  path_ = std::move(path);
-  file_ = std::make_unique<TraceFile>(fd, quotas_);
-  try_io([&] {
-    StatusSlot status;
-    {
-      std::lock_guard lock(lock_);
-      status = status_;
-      flush_after_ = kFlushAfter;
-    }
-    file_->begin(unix_start_, status);
-    attached_ = true;
-    write_out();
-  });
-}
-
-void Trace::identify(int32_t rank, int32_t world_size, std::string_view json, std::string path) {
+void Trace::identify(int32_t rank, int32_t world_size, std::string_view json) {
   {
-    std::lock_guard io(io_mutex_);
-    path_ = std::move(path);
     std::lock_guard lock(lock_);
     status_.rank = rank;
     status_.world_size = world_size;
     evidence_.set_quota(quotas_.evidence_bytes);
     evidence_.add(RecordType::Identity, json);
   }
-  if (attached_) {
-    flush();
+  if (identified_) {
+    flush(Urgency::High);
+  } else {
+    writer_.hold();
+    identified_ = true;
   }
 }
 
-void Trace::flush() {
-  if (closed_) {
-    return;
-  }
-  std::lock_guard io(io_mutex_);
-  if (file_) {
-    try_io([&] { write_out(); });
-    return;
-  }
+void Trace::name_file(std::string path) {
   std::lock_guard lock(lock_);
-  if (wants_flush()) {
-    count_checked(events_.events());
-    status_.first_event = status_.events += events_.events().size();
-    events_.clear();
+  path_.swap(path);
+}
+
+void Trace::attach(int fd) {
+  file_ = std::make_unique<TraceFile>(fd, quotas_);
+  std::unique_lock lock(lock_);
+  const StatusSlot status = status_;
+  lock.unlock();
+  try_io([&] { file_->begin(unix_start_, status); });
+  writer_.release(shared_from_this());
+}
+
+bool Trace::flush(Urgency urgency, double seconds) {
+  if (closed_) {
+    return true;
   }
+  std::unique_lock lock(lock_);
+  const size_t held = events_.bytes();
+  flush_after_ = identified_ ? std::min<size_t>(held + kFlushAfter, kMostHeld) : kMostHeld;
+  lock.unlock();
+  const bool written = identified_ && writer_.request(shared_from_this(),
+                                                      held >= kMostHeld ? Urgency::High : urgency, seconds);
+  if (held >= kMostHeld) {
+    drop_events();
+  }
+  return written;
+}
+
+void Trace::drop_events() {
+  std::lock_guard lock(lock_);
+  const std::span events = events_.events();
+  if (events_.bytes() < kMostHeld) {
+    return;
+  }
+  count_checked(events);
+  events_.clear();
+  if (!identified_) {
+    status_.first_event = status_.events += events.size();
+    return;
+  }
+  // The ring keeps what it has, and one event in it stands for all that were dropped in a row.
+  const bool follows_gap = events.front().kind == EventKind::Gap;
+  const uint64_t dropped = events.size() - follows_gap;
+  status_.dropped_events = std::min<uint64_t>(status_.dropped_events + dropped, UINT32_MAX);
+  append({.time = events.back().time,
+          .value = dropped + (follows_gap ? events.front().value : 0),
+          .kind = EventKind::Gap});
 }
 
 // Needs the lock. Counting here, once for a whole buffer, costs the hooks nothing.
@@ -112,6 +133,7 @@ void Trace::write_out() {
   {
     std::lock_guard lock(lock_);
     flushing_.swap(events_);
+    flush_after_ = kFlushAfter;
     symbols = symbols_.take_pending();
     evidence = evidence_.take_pending();
     for (uint64_t key : std::exchange(recounted_, {})) {
@@ -129,7 +151,6 @@ void Trace::write_out() {
     return;
   }
   flushed_ = status;
-  file_->check_intact();
   file_->write(Section::Evidence, status.evidence_bytes - evidence.size(), evidence);
   for (const Recorded& recorded : tallies) {
     file_->write(Section::Evidence, recorded.offset,
@@ -143,6 +164,9 @@ void Trace::write_out() {
   file_->write_events(status.events - events.size(), events);
   status.time = elapsed(now_ns());
   file_->commit(status);
+  if (status.state == FileState::Complete) {
+    closed_ = true;
+  }
   // Unless another thread has begun the second buffer, go on in the one that the processor has cached.
   std::lock_guard lock(lock_);
   if (events_.bytes() == 0) {
@@ -151,26 +175,32 @@ void Trace::write_out() {
   }
 }
 
-void Trace::finish() {
-  if (closed_) {
-    return;
-  }
+bool Trace::finish(double seconds) {
   {
     std::lock_guard lock(lock_);
     status_.state = FileState::Complete;
   }
-  flush();
-  std::lock_guard io(io_mutex_);
-  closed_ = true;
-  file_.reset();
+  if (!identified_) {
+    closed_ = true;
+  }
+  return flush(Urgency::High, seconds);
 }
 
 void Trace::abandon() {
   closed_ = true;
-  if (io_mutex_.try_lock()) {
-    file_.reset();
-    io_mutex_.unlock();
+  writer_.if_idle([&] { file_.reset(); });
+}
+
+std::pair<std::string, bool> Trace::evidence() {
+  std::unique_lock lock(lock_);
+  std::pair result(evidence_.all(), status_.marks != 0);
+  const auto recorded = recorded_;
+  lock.unlock();
+  for (const auto& [key, each] : recorded) {
+    const std::string tally = framed(RecordType::Tally, each.id, bytes_of(each.tally));
+    result.first.replace(each.offset, tally.size(), tally);
   }
+  return result;
 }
 
 std::set<int> Trace::buffered_kinds() {
@@ -252,7 +282,7 @@ void Trace::withdraw_evidence(uint64_t key) {
 uint32_t Trace::unmuted_record(uint64_t key, const Values& values) const {
   lock_.check_held();
   const auto known = recorded_.find(key);
-  if (known == recorded_.end() || !attached_ || closed_) {
+  if (known == recorded_.end() || !identified_ || closed_) {
     return 0;
   }
   const auto muted = muted_.find(known->second.id);

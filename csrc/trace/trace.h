@@ -1,12 +1,11 @@
 // One trace: buffers events and records in memory, and flushes them to its file once it has one.
 //
-// Lock order: io_mutex_, then the recorder's lock. Nothing here waits for the GIL.
+// Nothing here waits for the GIL, and only attach() and the writer's thread wait for the file system.
 #pragma once
 
 #include <c10/core/Device.h>
 
 #include <functional>
-#include <mutex>
 #include <set>
 
 #include "trace/clock.h"
@@ -14,6 +13,7 @@
 #include "trace/file.h"
 #include "trace/spin_lock.h"
 #include "trace/symbols.h"
+#include "trace/writer_thread.h"
 
 namespace vprof {
 
@@ -31,7 +31,7 @@ struct Step {
   uint64_t marks = 0;
 };
 
-class alignas(64) Trace {
+class Trace : public std::enable_shared_from_this<Trace> {
  public:
   // Writes a record's JSON, given a way to turn a site into a stack id. Runs under the lock.
   using Describe = std::function<std::string(const std::function<uint32_t(const Site&)>&)>;
@@ -39,15 +39,21 @@ class alignas(64) Trace {
   Trace(SpinLock& lock, uint64_t max_bytes);
 
   // Call these without the lock.
-  void attach(int fd, std::string path);
-  void identify(int32_t rank, int32_t world_size, std::string_view json, std::string path);
-  void flush();
-  void finish();
+  // The first call of identify() announces a file, which attach() must then bring.
+  void identify(int32_t rank, int32_t world_size, std::string_view json);
+  void name_file(std::string path);  // for a warning
+  void attach(int fd);
+  // These two return whether all has been written; see WriterThread::request.
+  bool flush(Urgency urgency, double seconds = 0);
+  bool finish(double seconds);
+  bool is_behind() { return writer_.is_behind(); }
+  // The evidence section as it is or will be in the file, and whether steps count marks.
+  std::pair<std::string, bool> evidence();
 
-  bool attached() const { return attached_; }
+  bool identified() const { return identified_; }
   bool closed() const { return closed_; }
   uint64_t elapsed(uint64_t time) const { return time > start_ ? time - start_ : 0; }
-  // In a forked child, where io_mutex_ may be held by a thread that no longer exists.
+  // Writes nothing more. It never waits, so a forked child may call it.
   void abandon();
   // For the self-test.
   std::set<int> buffered_kinds();
@@ -112,7 +118,7 @@ class alignas(64) Trace {
 
  private:
   static constexpr uint32_t kFlushAfter = 128 << 10;
-  static constexpr uint32_t kHoldWithoutFile = sizeof(Event) << 16;
+  static constexpr uint32_t kMostHeld = sizeof(Event) << 16;
 
   struct Recorded {
     uint32_t id;
@@ -132,12 +138,13 @@ class alignas(64) Trace {
   uint32_t counted(uint32_t id);
   uint64_t evidence_quota(bool raised) const;
   void count_checked(std::span<const Event> events);
+  void drop_events();
   void write_out();
   void try_io(const std::function<void()>& io);
 
   // All that an event needs, in one cache line. Under lock_.
-  const uint32_t serial_;
-  uint32_t flush_after_ = kHoldWithoutFile;
+  alignas(64) const uint32_t serial_;
+  uint32_t flush_after_ = kMostHeld;
   uint32_t step_ = 0;
   uint8_t step_flag_ = 0;
   EventBuffer events_;
@@ -146,11 +153,12 @@ class alignas(64) Trace {
   const Quotas quotas_;
   const uint64_t start_ = now_ns();
   const uint64_t unix_start_ = now_ns(CLOCK_REALTIME);
-  std::atomic<bool> attached_{false};
+  std::atomic<bool> identified_{false};
   std::atomic<bool> closed_{false};
 
   // Under lock_.
   StatusSlot status_;
+  std::string path_;
   std::shared_ptr<Trace> outer_;
   RecordTable symbols_;
   RecordTable evidence_;
@@ -160,12 +168,12 @@ class alignas(64) Trace {
   ska::flat_hash_map<uint32_t, double> muted_;
   bool evidence_full_[2] = {};  // by `raised`
 
-  // Under io_mutex_.
-  std::mutex io_mutex_;
+  // Only for the thread that writes.
   std::unique_ptr<TraceFile> file_;
-  std::string path_;
   EventBuffer flushing_;
   StatusSlot flushed_;
+
+  WriterThread writer_{[this] { try_io([&] { write_out(); }); }};
 };
 
 }  // namespace vprof

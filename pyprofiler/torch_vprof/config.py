@@ -1,12 +1,22 @@
 """Which findings a team accepts: `[tool.vprof]` in its pyproject.toml, joined with the caller's options."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import accumulate, chain
 from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
+
+# The parser recurses at each level, and takes quadratic time over the parts of a key.
+_MOST_BYTES = 1 << 20
+_DEEPEST = 64
+_MOST_BYTES_SEARCHED = 16 << 20
+_TEXT = re.compile(
+    r"#.*|'''[\s\S]*?(?:'{3,5}|\Z)|\"\"\"(?:\\[\s\S]|[^\\])*?(?:\"{3,5}|\Z)|'[^'\n]*'?|\"(?:\\.|[^\"\\\n])*\"?"
+)
 
 
 class ConfigError(ValueError):
@@ -34,8 +44,10 @@ def of_project(folder: str | os.PathLike[str] = ".") -> Accepted:
     for parent in (start, *start.parents):
         file = os.path.join(parent, "pyproject.toml")
         try:
-            if os.path.isfile(file) and (found := _parse(file, Path(file).read_bytes())) is not None:
-                return found
+            if os.path.isfile(file):
+                with open(file, "rb") as stream:
+                    if (found := _parse(file, stream.read(_MOST_BYTES_SEARCHED))) is not None:
+                        return found
         except OSError as error:
             raise ConfigError(f"{file} cannot be read: {error.strerror or error}") from error
     return Accepted()
@@ -46,6 +58,10 @@ def _parse(file: str, data: bytes) -> Accepted | None:
     # A file that never names us is not ours to find fault with. UTF-16 has zeros between the letters.
     if b"vprof" not in data.replace(b"\0", b""):
         return None
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"{file} is larger than 1 MiB; move its data to a file of its own")
+    if _depth(data.decode(errors="replace")) > _DEEPEST:
+        raise ConfigError(f"{file} nests more than {_DEEPEST} levels; move that part to a file of its own")
     try:
         if sys.version_info >= (3, 11):
             import tomllib
@@ -75,6 +91,14 @@ def _parse(file: str, data: bytes) -> Accepted | None:
         return Accepted().with_options(table.get("ignore", ()), table.get("tolerance"))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{file}: in [tool.vprof], {error}") from None
+
+
+def _depth(document: str) -> int:
+    """The most brackets that are open at once, or the most parts of one key."""
+    structure = _TEXT.sub("", document)
+    brackets = accumulate(1 if each in "[{" else -1 for each in re.findall(r"[][{}]", structure))
+    parts = (each.count(".") + 1 for each in re.split(r"[=,\n]", structure))
+    return max(chain(brackets, parts))
 
 
 def _checked_ignore(ignore: object) -> tuple[str, ...]:

@@ -7,7 +7,6 @@ that waits until the process has imported torch.
 import atexit
 import os
 import sys
-from contextlib import suppress
 
 from torch_vprof.recording import autostart
 from torch_vprof.recording.settings import RECORD_VARIABLE, Settings, checked_path
@@ -20,9 +19,8 @@ def arm() -> None:
     if not (path := os.environ[RECORD_VARIABLE].strip()):
         return
     if path.lower() not in _SWITCHES:
-        with suppress(OSError):  # the working folder has been deleted
-            # A child that starts in another folder then records to the same place.
-            path = os.environ[RECORD_VARIABLE] = checked_path(path)
+        # A child that starts in another folder then records to the same place.
+        path = os.environ[RECORD_VARIABLE] = checked_path(path)
     autostart.after_torch(lambda: _start(path))
 
 
@@ -32,15 +30,11 @@ def settings_for(path: str) -> Settings:
 
     import click
 
-    from torch_vprof import config
     from torch_vprof.commands.run import run, settings_of
-    from torch_vprof.recording.output import warn
+    from torch_vprof.recording.api import project_settings
+    from torch_vprof.recording.own_errors import warn
 
-    try:
-        project = config.of_project()
-    except config.ConfigError as error:
-        warn(f"{error}. Recording goes on without its settings.")
-        project = config.Accepted()
+    project = project_settings()
     options: list[click.Parameter] = [each for each in run.params if isinstance(each, click.Option)]
     parser = click.Command(None, params=options, add_help_option=False)
 
@@ -61,7 +55,7 @@ def settings_for(path: str) -> Settings:
 
 def _start(path: str) -> None:
     from torch_vprof.recording.explain import explain
-    from torch_vprof.recording.output import warn
+    from torch_vprof.recording.own_errors import warn
     from torch_vprof.recording.process_text import whole_text
     from torch_vprof.recording.recorder import RECORDER
 

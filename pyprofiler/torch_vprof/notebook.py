@@ -9,7 +9,7 @@ import torch  # noqa: F401
 
 from torch_vprof.analysis.job.load import load_job
 from torch_vprof.environment import settings_for
-from torch_vprof.recording.output import warn
+from torch_vprof.recording.own_errors import warn
 from torch_vprof.recording.process_text import whole_text
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings

@@ -92,6 +92,30 @@ RECOMPUTATION_ERRORS = tuple(
     )
 )
 
+# Common errors that no finding explains. Of a message, a trace keeps only these words and those above.
+OTHER_ERRORS = (
+    *(
+        Text(phrase, _LIBRARY)
+        for phrase in (
+            "Inference tensors cannot be saved for backward.",
+            "Inplace update to inference tensor outside InferenceMode is not allowed.",
+            "more than one element of the written-to tensor refers to a single memory location",
+            "does not require grad and does not have a grad_fn",
+            "mat1 and mat2 shapes cannot be multiplied",
+            "mat1 and mat2 must have the same dtype",
+            "must match the size of tensor b",
+            "is invalid for input of size",
+            "index out of range in self",
+            "Expected all tensors to be on the same device",
+            "Expected to have finished reduction in the prior iteration",
+            "Connection closed by peer",
+            "Timed out waiting",
+        )
+    ),
+    Text("grad can be implicitly created only for scalar outputs", "autograd/__init__.py"),
+    Text("Error(s) in loading state_dict", "nn/modules/module.py"),
+)
+
 # Modules, and the wrappers whose attribute is left out of a module's name.
 LAYERS = Code("nn/modules/")
 MODULE_CALL = Code("nn/modules/module.py", ("_call_impl",))
@@ -101,6 +125,7 @@ INPLACE_ATTRIBUTE = Text("self.inplace", "nn/modules/activation.py")
 SUBMODULES = Text("_modules", "nn/modules/module.py")
 PARAMETERS = Text("_parameters", "nn/modules/module.py")
 BUFFERS = Text("_buffers", "nn/modules/module.py")
+SCRIPTED_MEMBERS = tuple(Text(name, "jit/_script.py") for name in ("OrderedDictWrapper", "OrderedModuleDict"))
 WRAPPER_ATTRIBUTES = (
     Text("_orig_mod", "_dynamo/eval_frame.py"),
     Text("_fsdp_wrapped_module", "distributed/fsdp/_common_utils.py"),
@@ -136,6 +161,12 @@ ELASTIC_RESTART_COUNT = Text("TORCHELASTIC_RESTART_COUNT", ELASTIC_RUN_ID.path)
 ELASTIC_SIGNAL_ERROR = Text("SignalException", "distributed/elastic/multiprocessing/api.py")
 # The last argument of the function that a child of `spawn` runs is the file for the traceback of its error.
 SPAWN_MODULE = "torch.multiprocessing.spawn"
+# An error that passes through these is that of a launcher, which has only started the ranks.
+LAUNCHERS = (
+    Code("distributed/run.py"),
+    Code("distributed/launcher/"),
+    Code("multiprocessing/spawn.py", ("join",)),
+)
 DATA_LOADER_MODULE = "torch.utils.data"
 DATA_LOADER_WORKER_INFO = Text("get_worker_info", "utils/data/__init__.py")
 
@@ -185,6 +216,10 @@ DYNAMO_DISABLED = Code("_dynamo/eval_frame.py", ("_fn",))  # runs a function wit
 GRAPH_RUNTIMES = (Code("_functorch/aot_autograd.py"), Code("_functorch/_aot_autograd/"), Code("_inductor/"))
 COMPILED_FUNCTION = Text("CompiledFunction", "_functorch/_aot_autograd/runtime_wrappers.py")
 DYNAMO_RESUME_PREFIX = Text("torch_dynamo_resume_in", "_dynamo/resume_execution.py")
+DYNAMO_CALLEE_PREFIXES = (
+    Text("__compiled_fn", "_dynamo/output_graph.py"),
+    Text("__resume_at_", "_dynamo/symbolic_convert.py"),
+)
 GRAPH_MODULE = Text("GraphModule", "fx/graph_module.py")
 FX_FILE_PREFIXES = (
     Text("<eval_with_key>", "fx/graph_module.py"),

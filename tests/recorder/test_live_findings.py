@@ -226,6 +226,22 @@ def test_strict_raises_later_for_a_pass_that_began_before_it(record, then):
         late.stop()
 
 
+def test_strict_spares_other_threads_a_finding_from_before_it_began(tmp_path):
+    weight = torch.ones(3, requires_grad=True)
+    late = torch_vprof.record(tmp_path / "trace.bin", strict=True)
+    with torch_vprof.record(tmp_path / "trace.bin"):
+        result = weight.exp()
+        result.data.add_(1)
+        loss = result.sum()
+    loss.register_hook(lambda gradient: late.start() and None)
+    loss.backward()
+    with ThreadPoolExecutor(1) as pool:
+        healthy = pool.submit(lambda: weight.sin().sum().backward())
+    with pytest.raises(torch_vprof.FindingError, match="the output of Exp"):
+        late.stop()
+    assert healthy.exception() is None
+
+
 def test_a_finding_goes_to_its_own_thread_and_a_slow_callback_holds_up_no_other(record):
     turns, heard = threading.Barrier(2, timeout=60), []
 

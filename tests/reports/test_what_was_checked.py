@@ -12,12 +12,13 @@ import torch_vprof
 from support import warm
 from support.inprocess import as_rank, gate, job_of, record_job, record_trace
 from support.jobs import cli
-from support.processes import script
+from support.processes import script, vprof
 from support.tags import tags_at
 from torch_vprof.reports.data.json import job_to_dict
 from torch_vprof.reports.prose.blind_spots import REASONS
 from torch_vprof.reports.terminal.text import render
 from torch_vprof.trace.model import BlindSpot
+from torch_vprof.trace.reader import read_trace
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,7 +33,7 @@ def sparse():
 
 
 def test_a_healthy_run_says_what_ran_and_what_was_checked(recording, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py", "--name", "a b"])
+    monkeypatch.setattr(sys, "argv", ["a b.py", "--name"])
     with recording:
         for _ in range(20):
             gate().sum().backward()
@@ -46,7 +47,7 @@ def test_a_healthy_run_says_what_ran_and_what_was_checked(recording, monkeypatch
     assert report.ranks[counts].values.tolist() == [[rank[count] for count in counts]]
     text = flat(report)
     assert text.startswith("No findings in 1 rank, 20 steps ran ")
-    assert f"--name 'a b'` on {rank['host']}, with torch {torch.__version__}, started 2" in text
+    assert f"`'a b.py'` on {rank['host']}, with torch {torch.__version__}, started 2" in text
     assert f"20 saves and {rank['writes']} writes; {rank['audited_steps']} of 20 steps audited" in text
 
 
@@ -184,15 +185,27 @@ def test_format_1_says_that_its_counts_are_unknown():
     assert report.ranks.audited_steps.isna().all() and report.blind_spots.empty
 
 
-def test_secrets_and_long_commands_stay_out_of_the_trace(tmp_path, monkeypatch):
-    secrets = ["--hf-token", "s3cr3t", "--api_key=s3cr3t", "wandb.key=s3cr3t", "db://me:s3cr3t@db/x"]
-    monkeypatch.setattr(sys, "argv", ["train.py", *secrets, "--tokenizer", "gpt2", "漢" * 5000])
+def test_arguments_stay_out_of_the_trace_and_a_long_name_is_cut(tmp_path, monkeypatch):
+    arguments = ["--header", "Authorization: Bearer s3cr3t", '{"k": "s3cr3t"}', "s3cr3t"]
+    monkeypatch.setattr(sys, "argv", ["漢" * 5000, *arguments])
     trace = record_trace(tmp_path, unaudited)
     assert b"s3cr3t" not in Path(trace.path).read_bytes()
-    assert "--tokenizer gpt2" in trace.identity.command and len(trace.identity.command) < 240
+    assert "漢漢" in trace.identity.command and len(trace.identity.command) < 240
 
 
-TRAINS = "import torch\nx = torch.ones(2, requires_grad=True).exp()\nx.sum().backward(retain_graph=True)\n"
+def test_the_strings_of_a_program_on_the_command_line_stay_out(tmp_path):
+    program = (
+        "import torch; key = 'é s3cr3t'  # it's\n"
+        'y = torch.ones(2, requires_grad=True).exp(); y.data.add_(len("""s3cr3t""")); y.sum().backward()'
+    )
+    result = vprof(tmp_path, "run", sys.executable, "-c", program)
+    assert 'y.data.add_(len("""******"""))' in result.stderr
+    assert read_trace(tmp_path / "trace.bin").identity.command == "python -c"
+    assert b"s3cr3t" not in (tmp_path / "trace.bin").read_bytes()
+
+
+TRAINS = "import torch\nSECRET = 's3cr3t'\n"
+TRAINS += "x = torch.ones(2, requires_grad=True).exp()\nx.sum().backward(retain_graph=True)\n"
 CONFLICT = "x.add_(1).sum().backward()"
 UNEXPLAINED = "This tool does not explain that error"
 
@@ -206,22 +219,27 @@ def ended_by(tmp_path, ending):
 @pytest.mark.parametrize(
     ("ending", "said"),
     [
-        ("raise ValueError('\\nno \\x1b[2J batch\\nsecond line')", r'ValueError: "no \x1b[2J batch".'),
-        ("assert False", "AssertionError."),
-        ("class Odd(Exception):\n    __str__ = None\nraise Odd", "Odd."),
-        ("raise KeyError('k' * 10**6)", 'kkk...".'),
+        ("raise PermissionError(f'401 for https://hub.invalid/?t={SECRET}')", "PermissionError at "),
+        ("assert False, SECRET", "AssertionError at "),
+        ("class Odd(Exception):\n    __str__ = None\nraise Odd", "Odd at "),
+        ("raise KeyError(SECRET * 10**6)", "KeyError at "),
+        ("torch.device(SECRET)", "RuntimeError at "),
+        ("raise RuntimeError(f'{SECRET}: out of memory, {SECRET}')", 'RuntimeError: "out of memory" at '),
+        ("torch.ones(2, 3) @ torch.ones(2, 3)", ': "mat1 and mat2 shapes cannot be multiplied" at '),
         (
             "with torch.inference_mode():\n    table = torch.ones(2)\nx * table",
-            'RuntimeError: "Inference tensors cannot be saved for backward.',
+            'RuntimeError: "Inference tensors cannot be saved for backward." at ',
         ),
     ],
 )
-def test_another_error_is_quoted_and_not_explained(ending, said, tmp_path):
+def test_another_error_has_its_place_and_only_pytorchs_words(ending, said, tmp_path):
     report = ended_by(tmp_path, ending)
     text = flat(report)
     assert text.startswith("No findings in 1 rank, 1 step, but the run ended in an error")
-    assert said in text and f"{UNEXPLAINED}." in text and "second line" not in text
-    assert report.to_dict()["ranks"][0]["message"] is not None
+    assert said in text and f"{UNEXPLAINED}." in text
+    line = (TRAINS + ending).count("\n") + 1
+    assert report.to_dict()["ranks"][0]["error_place"] == f"{tmp_path / 'train.py'}:{line} in <module>"
+    assert b"s3cr3t" not in (tmp_path / "trace.bin").read_bytes()
 
 
 @pytest.mark.parametrize("ending", [CONFLICT, "raise KeyboardInterrupt"])
@@ -232,10 +250,13 @@ def test_the_error_of_a_finding_and_a_signal_need_no_such_words(ending, tmp_path
 
 def test_an_error_that_follows_a_caught_finding_is_not_taken_for_it(tmp_path):
     text = flat(ended_by(tmp_path, f"try:\n    {CONFLICT}\nexcept RuntimeError:\n    raise OSError('full')"))
-    assert f'OSError: "full". {UNEXPLAINED}, but it may follow from one that a finding raised' in text
+    assert (
+        "OSError at " in text
+        and f"in <module>. {UNEXPLAINED}, but it may follow from one that a finding raised" in text
+    )
 
 
-def test_the_error_of_a_spawned_rank_has_its_message(tmp_path):
+def test_the_error_of_a_spawned_rank_has_its_place(tmp_path):
     program = """
     import torch
 
@@ -244,7 +265,7 @@ def test_the_error_of_a_spawned_rank_has_its_message(tmp_path):
         try:
             {}["first"]
         except KeyError:
-            raise torch.linalg.LinAlgError("singular: é\\n  File \\"x\\"\\nmore")
+            raise torch.linalg.LinAlgError("s3cr3t: é\\n  File \\"s3cr3t\\", line 1, in s3cr3t\\nmore")
 
     if __name__ == "__main__":
         torch.multiprocessing.spawn(train)
@@ -252,4 +273,5 @@ def test_the_error_of_a_spawned_rank_has_its_message(tmp_path):
     script(tmp_path, program, "train.py")
     assert warm.vprof_run(tmp_path, "train.py", output="traces").returncode
     (rank,) = torch_vprof.analyze(tmp_path / "traces").to_dict()["ranks"]
-    assert (rank["error"], rank["message"]) == ("_LinAlgError", "singular: é")
+    assert (rank["error"], rank["message"]) == ("_LinAlgError", None)
+    assert rank["error_place"] == f"{tmp_path / 'train.py'}:8 in train"

@@ -15,9 +15,11 @@ import torch  # noqa: F401
 from torch_vprof import config
 from torch_vprof.recording import cells
 from torch_vprof.recording.explain import explain
-from torch_vprof.recording.output import Output, warn
+from torch_vprof.recording.file_work import FileWork, Stalled
+from torch_vprof.recording.output import Output
+from torch_vprof.recording.own_errors import shielded, warn_once
 from torch_vprof.recording.process_text import whole_text
-from torch_vprof.recording.recorder import RECORDER
+from torch_vprof.recording.recorder import PATIENCE_SECONDS, RECORDER
 from torch_vprof.recording.settings import (
     DEFAULT_MAX_BYTES,
     OnFinding,
@@ -62,7 +64,7 @@ def record(
     """
     if on_finding is not None and not callable(on_finding):
         raise TypeError(f"on_finding must be a function of one finding, not {type(on_finding).__name__}")
-    accepted = _of_project().with_options(ignore, tolerance)
+    accepted = project_settings().with_options(ignore, tolerance)
     settings = Settings(
         checked_path(path),
         checked_max_bytes(max_bytes),
@@ -75,21 +77,27 @@ def record(
         tolerance=accepted.tolerance,
         on_finding=on_finding,
     )
-    if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
-        RECORDER.renew(settings, wait=True)
+    with shielded():
+        if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
+            RECORDER.renew(settings, wait=True)
     return Recording(settings)
 
 
-def _of_project() -> config.Accepted:
+def project_settings() -> config.Accepted:
     """A slip in a shared file must not stop training. Without the file, more is reported, not less."""
-    try:
-        return config.of_project()
-    except config.ConfigError as error:
-        _warn_once(f"{error}. Recording goes on without its settings.")
-        return config.Accepted()
+    with shielded():
+        try:
+            return _PROJECT_FILES.run(config.of_project)
+        except config.ConfigError as error:
+            warn_once(f"{error}. Recording goes on without its settings.")
+        except Stalled as error:
+            warn_once(
+                f"pyproject.toml cannot be read: {error.strerror}. Recording goes on without its settings."
+            )
+    return config.Accepted()
 
 
-_warn_once = functools.cache(warn)
+_PROJECT_FILES = FileWork()
 
 
 class Recording:
@@ -125,7 +133,7 @@ class Recording:
         from torch_vprof.analysis.job.load import load_job
         from torch_vprof.api import Report
 
-        RECORDER.flush(self._settings, wait=True)
+        RECORDER.flush(self._settings, wait=True, seconds=PATIENCE_SECONDS)
         output = self._last_output or RECORDER.output(self._settings)
         if failure := (output.failure if output else RECORDER.failure):
             raise TraceError(f"{self._settings.path}: nothing was recorded, because {failure}")
@@ -143,8 +151,10 @@ class Recording:
     ) -> None:
         if error is not None:
             RECORDER.note_uncaught_error(whole_text(error))
-        # After an error a device may hang in a collective, so nothing waits for it then.
-        since = self._leave(wait=error is None) if self._entered else 0
+        since = self._entered[-1][1] if self._entered else 0
+        if self._entered:
+            # After an error a device may hang in a collective, so nothing waits for it then.
+            self._leave(wait=error is None)
         if error is not None:
             explain(error, RECORDER.output(self._settings), since)
 
@@ -158,6 +168,7 @@ class Recording:
 
     # Each entry has settings of its own, so that ending it twice is harmless. A signal's exception, such as
     # KeyboardInterrupt, may arrive anywhere in these two, and must not leave the recorder on.
+    @shielded()
     def _enter(self) -> None:
         entry, self._last_output = replace(self._settings), None
         try:
@@ -167,8 +178,9 @@ class Recording:
             RECORDER.stop(entry, wait=False)
             raise
 
-    def _leave(self, wait: bool) -> int:
-        entry, since = self._entered[-1]
+    @shielded()
+    def _leave(self, wait: bool) -> None:
+        entry, _ = self._entered[-1]
         self._last_output = RECORDER.output(entry)
         try:
             self._entered.pop()
@@ -177,7 +189,6 @@ class Recording:
         except BaseException:
             RECORDER.stop(entry, wait=False)
             raise
-        return since
 
     def _explain_last_error(self) -> None:
         # With start() there is no block for the error to leave, and its traceback has been printed.

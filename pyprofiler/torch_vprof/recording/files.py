@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from itertools import count
 
 from torch_vprof.recording import stdio
+from torch_vprof.trace.locate import find_traces
 from torch_vprof.trace.model import Identity, Trace, TraceError
 from torch_vprof.trace.reader import is_alive, read_trace
 
@@ -47,6 +48,13 @@ def current_name(name: str, status: os.stat_result) -> str | None:
     with suppress(OSError), os.scandir(folder) as entries:
         return next((entry.path for entry in entries if entry.inode() == status.st_ino), None)
     return None
+
+
+def has_trace_since(path: str, since_ns: int) -> bool:
+    """Tell whether any process has written a trace to this path since then."""
+    with suppress(TraceError, OSError):
+        return any(os.stat(file).st_mtime_ns >= since_ns for file in find_traces([path]))
+    return False
 
 
 def _with(name: str, addition: str) -> str:

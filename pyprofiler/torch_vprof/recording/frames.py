@@ -6,16 +6,18 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice, pairwise
-from types import CodeType
+from types import CodeType, FunctionType
 
 import torch
 
 from torch_vprof import torch_facts
+from torch_vprof.recording import stored
 from torch_vprof.recording.cells import cell_name
+from torch_vprof.recording.file_work import Stalled
 from torch_vprof.recording.graphs.lines import Line, Origin
-from torch_vprof.recording.source import file_lines, qualified_name, source_file, source_lines
+from torch_vprof.recording.source import SOURCE_FILES, file_lines, qualified_name, source_file, source_lines
 from torch_vprof.trace.format import GRAPH_BOUNDARY_FILE
 
 # The values of SiteFlag in csrc/trace/symbols.h. They tell the recorder which lines to treat specially.
@@ -28,6 +30,7 @@ _IN_COMPILED_GRAPH = 32
 _IN_CHECKPOINT = 64
 _ANNOUNCES_WRITE = 128
 
+_RECENT_FUNCTIONS = 16
 _MOST_LINES = 12
 _LONGEST_LINE = 400
 _LONGEST_NAME = 4096
@@ -44,38 +47,82 @@ _TORCH = _folder(os.path.dirname(torch.__file__))
 _STDLIB = _folder(sysconfig.get_path("stdlib"))
 
 
+class _Code:
+    """What takes a pass over a whole function. A generated one may have thousands of lines that run."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.file = source_file(code)
+        self.origin = origin_of_file(self.file)
+        lines = source_lines(code) if self.origin in ("user", "library") else ()
+        self.edited, self.lines = lines is None, lines or ()
+        self.bytecode = code.co_code
+
+    @cached_property
+    def positions(self) -> list[tuple[int | None, int | None, int | None, int | None]]:
+        """The lines and columns of each instruction."""
+        if sys.version_info >= (3, 11):
+            return list(self.code.co_positions())
+        spans = self.code.co_lines()
+        return [(line, None, None, None) for start, end, line in spans for _ in range(start, end, 2)]
+
+    @cached_property
+    def switches_grad_mode(self) -> bool:
+        last = max((line or 0 for line, *_ in self.positions), default=0)
+        text = "".join(self.lines[self.code.co_firstlineno - 1 : last])
+        # A lambda or a comprehension may lie in a block of the function around it.
+        return self.code.co_name.startswith("<") or any(
+            each.text in text for each in torch_facts.GRAD_MODE_SWITCHES
+        )
+
+    @cached_property
+    def instructions(self) -> list[dis.Instruction]:
+        return list(dis.get_instructions(self.code))
+
+
+_recent: dict[int, _Code] = {}  # by id, since equal code may come from another file
+
+
 def describe(code: CodeType, offset: int) -> tuple[str, int]:
     """Return the frame's JSON, which is empty for a frame of our own, and its flags."""
-    file = source_file(code)
-    origin = _origin(file)
-    if origin is None:
+    known = _recent.pop(id(code), None) or _Code(code)
+    _recent[id(code)] = known
+    for old in list(_recent)[:-_RECENT_FUNCTIONS]:
+        _recent.pop(old, None)
+    if known.origin is None:
         return "", 0
-    line, end_line, column, end_column = _position(code, offset)
-    lines = source_lines(code) if origin in ("user", "library") and line > 0 else ()
+    line, end_line, column, end_column = next(
+        iter(known.positions[offset // 2 : offset // 2 + 1]), (None,) * 4
+    )
+    line = code.co_firstlineno if line is None else line
+    lines = known.lines if line > 0 else ()
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     frame = {
-        **_place(file, line, code.co_name, origin),
+        **_place(known.file, line, code.co_name, known.origin),
         "qualname": qualified_name(code)[:_LONGEST_NAME],
         "end_line": end_line,
         "column": column,
         "end_column": end_column,
         "source": [_shortened(text) for text in lines[line - 1 : end_line or line][:_MOST_LINES]],
-        "subscript": _assigns_to_subscript(code, offset),
+        "subscript": _assigns_to_subscript(known.bytecode, offset),
         "takes_inplace": torch_facts.INPLACE_ARGUMENT.text in arguments,
-        "grad_switched": _in_grad_mode_block(lines, line),
+        "grad_switched": known.switches_grad_mode and _in_grad_mode_block(lines, line),
+        **({"edited": True} if known.edited else {}),
     }
-    flags = _IN_TORCH | _flags(code, line) if origin == "torch" else 0
-    flags |= _CALLS_WAIT if _calls_wait(code, offset) else 0
+    flags = _IN_TORCH | _flags(code, line) if known.origin == "torch" else 0
+    waits = torch_facts.WORK_WAIT.text in code.co_names and _calls_wait(known.instructions, offset)
+    flags |= _CALLS_WAIT if waits else 0
     flags |= _DISPATCH_HANDLER if code.co_name == torch_facts.DISPATCH_HANDLER.text else 0
     return json.dumps(frame, separators=(",", ":")), flags
 
 
 def describe_line(line: Line, operation: Origin, innermost: bool) -> str:
     """The same for a line that a compiled graph was made from, which has no running code."""
-    origin = _origin(line.file)
+    origin = origin_of_file(line.file)
     if origin is None:
         return ""
     lines = file_lines(line.file) if origin in ("user", "library") else ()
+    edited, lines = lines is None, lines or ()
     source = lines[line.number - 1 : line.number]
     column = end_column = None
     if line.marked and source and source[0].strip() == line.text:
@@ -89,13 +136,19 @@ def describe_line(line: Line, operation: Origin, innermost: bool) -> str:
         "subscript": innermost and operation.subscript,
         "takes_inplace": innermost and operation.inplace_flag,
         "grad_switched": (innermost and operation.grad_switched) or _in_grad_mode_block(lines, line.number),
+        **({"edited": True} if edited else {}),
     }
     return json.dumps(frame, separators=(",", ":"))
 
 
+def forward_code(layer: type) -> CodeType | None:
+    forward = stored.attribute(layer, "forward")
+    return forward.__code__ if type(forward) is FunctionType else None
+
+
 def describe_layer(layer: type, operation: Origin) -> str:
     """Dynamo leaves the frames of torch's own layers out. This stands for them, and is empty for others."""
-    code = getattr(getattr(layer, "forward", None), "__code__", None)
+    code = forward_code(layer)
     if code is None or not torch_facts.LAYERS.holds(
         torch_facts.path_in_torch(code.co_filename), code.co_name
     ):
@@ -133,11 +186,13 @@ def _in_grad_mode_block(lines: Sequence[str], line: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _origin(file: str) -> str | None:
+def origin_of_file(file: str) -> str | None:
     if file.startswith("<"):
         return "stdlib" if file.startswith("<frozen ") else "user"
     try:
-        path = os.path.realpath(file)
+        path = SOURCE_FILES.run(lambda: os.path.realpath(file))
+    except Stalled:
+        path = file
     except (OSError, ValueError):
         return "user"
     if path.startswith(_OURS):
@@ -153,7 +208,7 @@ def _flags(code: CodeType, line: int) -> int:
     where = torch_facts.path_in_torch(code.co_filename), code.co_name
     if torch_facts.CHECKPOINT.holds(*where):
         call = torch_facts.REENTRANT_CHECKPOINT_CALL.text
-        is_reentrant = any(call in text for text in source_lines(code)[line - 1 : line])
+        is_reentrant = any(call in text for text in (source_lines(code) or ())[line - 1 : line])
         return _IN_CHECKPOINT | (_REENTRANT_CHECKPOINT if is_reentrant else 0)
     if torch_facts.CUSTOM_FUNCTION_APPLY.holds(*where):
         return _APPLIES_FUNCTION
@@ -162,15 +217,12 @@ def _flags(code: CodeType, line: int) -> int:
     return _IN_COMPILED_GRAPH if any(runtime.holds(*where) for runtime in torch_facts.GRAPH_RUNTIMES) else 0
 
 
-def _calls_wait(code: CodeType, offset: int) -> bool:
+def _calls_wait(instructions: list[dis.Instruction], offset: int) -> bool:
     """Tell whether the running instruction calls a method named `wait`.
 
     An asynchronous collective may move its output's version only inside `work.wait()`. The recorder then
     blames the line that started the collective, so it has to know which lines merely wait.
     """
-    if torch_facts.WORK_WAIT.text not in code.co_names:
-        return False
-    instructions = list(dis.get_instructions(code))
     running = sum(instruction.offset <= offset for instruction in instructions) - 1
     if instructions[running].opname == "PRECALL":  # Python 3.11 may make the call from here
         running += 1
@@ -209,25 +261,15 @@ def _stack_effect(instruction: dis.Instruction, jumps: bool = False) -> int:
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=jumps)
 
 
-def _position(code: CodeType, offset: int) -> tuple[int, int | None, int | None, int | None]:
-    if sys.version_info >= (3, 11):
-        position = next(islice(code.co_positions(), offset // 2, None), None)
-        if position is not None and position[0] is not None:
-            return position[0], position[1], position[2], position[3]
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
-    return next(lines, code.co_firstlineno), None, None, None
-
-
-def _instructions_from(code: CodeType, offset: int) -> Iterator[str]:
-    bytecode = code.co_code
+def _instructions_from(bytecode: bytes, offset: int) -> Iterator[str]:
     # While a Python function is being called, the offset may point into the call's inline cache.
     while 0 < offset < len(bytecode) and dis.opname[bytecode[offset]] == "CACHE":
         offset -= 2
     return (name for name in (dis.opname[byte] for byte in bytecode[offset::2]) if name != "CACHE")
 
 
-def _assigns_to_subscript(code: CodeType, offset: int) -> bool:
-    running, *following = [*islice(_instructions_from(code, offset), 5), ""]
+def _assigns_to_subscript(bytecode: bytes, offset: int) -> bool:
+    running, *following = [*islice(_instructions_from(bytecode, offset), 5), ""]
     if running == "BINARY_OP" or running.startswith("INPLACE_"):
         # In `x[i] += y` the result is moved under x and i, and then stored.
         moves = [name.startswith(("SWAP", "ROT_")) for name in following].index(False)

@@ -9,13 +9,16 @@ import inspect
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Literal, NamedTuple
 
 from torch_vprof import torch_facts
+from torch_vprof.recording import stored
 from torch_vprof.recording.source import source_lines
 
+_MOST_BYTECODE = 1 << 15
 _METADATA = frozenset(
     (
         *("shape", "size", "dim", "ndim", "numel", "nelement", "stride", "dtype", "device", "layout"),
@@ -60,8 +63,8 @@ _UNKNOWN, _WRITE = _Use("unknown"), _Use("write")
 
 
 def describe(context_class: type) -> Facts:
-    function = getattr(context_class, torch_facts.FORWARD_CLASS.text, None)
-    if function is None or function.__name__ == torch_facts.COMPILED_FUNCTION.text:
+    function = stored.attribute(context_class, torch_facts.FORWARD_CLASS.text)
+    if not isinstance(function, type) or stored.class_name(function) == torch_facts.COMPILED_FUNCTION.text:
         return Facts()
     return _describe(
         _code(function, "forward"), _code(function, "backward"), _code(function, "setup_context")
@@ -69,18 +72,22 @@ def describe(context_class: type) -> Facts:
 
 
 def _code(function: type, name: str) -> CodeType | None:
-    method = inspect.unwrap(getattr(function, name))
-    return method.__code__ if isinstance(method, FunctionType) else None
+    method = stored.function(stored.attribute(function, name))
+    return method.__code__ if method else None
 
 
 @lru_cache(maxsize=1024)
 def _describe(
     forward_code: CodeType | None, backward_code: CodeType | None, setup_code: CodeType | None
 ) -> Facts:
-    forward, backward = _definition(forward_code), _definition(backward_code)
-    stored = {name for code in (forward_code, setup_code) if code for name in code.co_names}
-    if backward is None:
-        return Facts(maybe_read=tuple(sorted(stored.union(backward_code.co_names if backward_code else ()))))
+    kept = {name for code in (forward_code, setup_code) if code for name in code.co_names}
+    with suppress(RecursionError):
+        if backward := _definition(backward_code):
+            return _read(_definition(forward_code), backward, kept)
+    return Facts(maybe_read=tuple(sorted(kept.union(backward_code.co_names if backward_code else ()))))
+
+
+def _read(forward: ast.FunctionDef | None, backward: ast.FunctionDef, kept: set[str]) -> Facts:
     uses = _Uses(backward)
     found = {attribute: uses.of_attribute(attribute) for attribute in uses.attributes()}
     unwritten = {name: each for name, each in found.items() if _WRITE not in each}
@@ -88,21 +95,21 @@ def _describe(
     return Facts(
         forward is not None and _repeats(forward, backward),
         tuple((name, use.needed_inputs) for name, each in unwritten.items() for use in each - {_UNKNOWN}),
-        tuple(sorted(unknown | stored if uses.passes_context_on() else unknown)),
+        tuple(sorted(unknown | kept if uses.passes_context_on() else unknown)),
         any(ast.unparse(target).endswith(".grad") for target, _ in _assignments(backward)),
     )
 
 
 def _definition(code: CodeType | None) -> ast.FunctionDef | None:
-    lines = list(source_lines(code)[code.co_firstlineno - 1 :]) if code else []
-    if code is None or not lines:
+    lines = list((source_lines(code) or ())[code.co_firstlineno - 1 :]) if code else []
+    if code is None or not lines or len(code.co_code) > _MOST_BYTECODE:
         return None
     try:
         text = "".join(inspect.getblock(lines))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text)
-    except Exception:  # the file has been edited since it was imported, and tokenize has errors of its own
+    except Exception:  # tokenize has errors of its own
         return None
     found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
     return found if found and found.name == code.co_name and _parameters(found) else None
@@ -132,6 +139,7 @@ class _Uses:
         self._nodes = list(ast.walk(backward))
         self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
         self._assigned = {value: target for target, value in _assignments(backward)}
+        self._of_variables: dict[str, set[_Use]] = {}
 
     def attributes(self) -> list[str]:
         return sorted({node.attr for node in self._loads()} - {"saved_tensors", "needs_input_grad"})
@@ -147,7 +155,8 @@ class _Uses:
         )
 
     def of_attribute(self, attribute: str) -> set[_Use]:
-        return {use for node in self._loads() if node.attr == attribute for use in self._of(node, set())}
+        self._of_variables.clear()  # in a cycle of assignments, only the first variable's uses are complete
+        return {use for node in self._loads() if node.attr == attribute for use in self._of(node)}
 
     def _loads(self) -> list[ast.Attribute]:
         return [
@@ -158,19 +167,19 @@ class _Uses:
             and node.value.id == self._context
         ]
 
-    def _of(self, node: ast.expr, followed: set[str]) -> Iterator[_Use]:
+    def _of(self, node: ast.expr) -> Iterator[_Use]:
         parent = self._parents[node]
         if isinstance(parent, ast.AugAssign) and parent.target is node:
             yield _WRITE
         elif not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return
         elif node in self._assigned:
-            yield from self._of_names(self._assigned[node], followed)
+            yield from self._of_names(self._assigned[node])
         elif isinstance(parent, ast.Attribute):
-            yield from self._of_member(parent, followed)
+            yield from self._of_member(parent)
         elif isinstance(parent, ast.Subscript) and parent.value is node:
             written = not isinstance(parent.ctx, ast.Load)
-            yield from (_WRITE,) if written else _as_part(self._of(parent, followed))
+            yield from (_WRITE,) if written else _as_part(self._of(parent))
         elif isinstance(parent, ast.keyword) and parent.arg == "out":
             yield _WRITE
         elif isinstance(parent, ast.Call):
@@ -180,24 +189,28 @@ class _Uses:
         else:
             yield self._read(node)
 
-    def _of_names(self, target: ast.expr, followed: set[str]) -> Iterator[_Use]:
+    def _of_names(self, target: ast.expr) -> Iterator[_Use]:
         if not isinstance(target, ast.Name):
             # `a, b = ctx.pair`: the tensors are followed together, so all must be used alike.
             items = target.elts if isinstance(target, ast.Tuple) else []
-            each = [set(self._of_names(item, followed)) for item in items]
+            each = [set(self._of_names(item)) for item in items]
             yield from set().union(*each) if each and all(each) else (_UNKNOWN,)
-        elif target.id not in followed:
+            return
+        # Each variable is followed once, or a chain of aliases would take exponential time.
+        if target.id not in self._of_variables:
+            uses = self._of_variables[target.id] = set()
             for node in self._nodes:
                 if isinstance(node, ast.Name) and node.id == target.id:
-                    yield from self._of(node, followed | {target.id})
+                    uses |= set(self._of(node))
+        yield from tuple(self._of_variables[target.id])
 
-    def _of_member(self, member: ast.Attribute, followed: set[str]) -> Iterator[_Use]:
+    def _of_member(self, member: ast.Attribute) -> Iterator[_Use]:
         call = self._parents[member]
         result = call if isinstance(call, ast.Call) and call.func is member else member
         if member.attr in _ALIASES:
-            yield from self._of(result, followed)
+            yield from self._of(result)
         elif member.attr in _PARTS:
-            yield from _as_part(self._of(result, followed))
+            yield from _as_part(self._of(result))
         elif member.attr.endswith("_") and member.attr != "requires_grad_":
             yield _WRITE
         elif member.attr not in _METADATA and result is not member:

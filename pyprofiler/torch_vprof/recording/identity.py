@@ -3,6 +3,7 @@
 import os
 import platform
 import socket
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from torch_vprof import torch_facts
-from torch_vprof.recording.process_text import command
+from torch_vprof.recording.process_text import Error, command, spawn_arguments
 from torch_vprof.recording.settings import Settings
 from torch_vprof.trace.model import Identity
 from torch_vprof.trace.process import process_token
@@ -91,8 +92,8 @@ def _launcher_id() -> str | None:
     return None
 
 
-def current_identity() -> Identity:
-    rank = distributed_rank() or _environment_rank()
+def current_identity(rank: Rank | None = None) -> Identity:
+    rank = rank or distributed_rank() or _environment_rank()
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     run = Settings.of_this_run()
     return Identity(
@@ -110,6 +111,22 @@ def current_identity() -> Identity:
         python=platform.python_version(),
         command=command(),
     )
+
+
+def rank_of_early_failure(error: Error) -> Rank | None:
+    """The rank of a process that has failed before its first save. None where it looks like a launcher."""
+    if error.kind == KeyboardInterrupt.__name__:  # it was stopped, and has not failed
+        return None
+    if rank := distributed_rank():
+        return rank
+    places = [(torch_facts.path_in_torch(line.file), line.function) for line in error.stack]
+    if any(code.holds(*place) for code in torch_facts.LAUNCHERS for place in places):
+        return None
+    rank = _environment_rank()
+    if rank.source is None and isinstance(index := next(iter(spawn_arguments()[1:]), None), int):
+        return Rank(index, index + 1, torch_facts.SPAWN_MODULE)
+    is_childs = error.kind == subprocess.CalledProcessError.__name__
+    return None if rank.source is None and is_childs else rank
 
 
 def is_data_loader_worker() -> bool:

@@ -1,11 +1,16 @@
 """Name modules, parameters and buffers as `named_parameters()` of the user's own model does.
 
-Naming reads modules' dictionaries and calls none of their methods, which users may override.
+Naming reads modules' dictionaries and runs none of their code; see stored.py.
 """
 
 from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
 
 from torch_vprof import torch_facts
+from torch_vprof.recording import stored
 
 # (module, name, class), and (tensor, name, class of the model, whether it is a parameter).
 Names = tuple[list[tuple[object, bytes, bytes]], list[tuple[object, bytes, bytes, bool]]]
@@ -33,9 +38,9 @@ def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
     labels: dict[int, tuple[object, bytes, bytes]] = {}
     tensors: dict[int, tuple[object, bytes, bytes, bool]] = {}
     for tree in trees:
-        model = _encoded(type([module for name, module in tree if not name][-1]).__name__)
+        model = _encoded(_class_names([module for name, module in tree if not name][-1])[0])
         for name, module in tree:
-            labels.setdefault(id(module), (module, _encoded(name), _encoded(type(module).__name__)))
+            labels.setdefault(id(module), (module, _encoded(name), _encoded(_class_names(module)[0])))
             for kind in (torch_facts.PARAMETERS.text, torch_facts.BUFFERS.text):
                 for attribute, tensor in _members(module, kind):
                     is_parameter = kind == torch_facts.PARAMETERS.text
@@ -47,18 +52,41 @@ def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
 
 
 def inner_tensor_names(wrapper: object) -> list[str]:
-    """The attributes in which a subclass such as DTensor keeps its values. None where it does not say."""
-    try:
-        return [str(name) for name in getattr(type(wrapper), torch_facts.FLATTEN_METHOD.text)(wrapper)[0]]
-    except Exception:  # it has no such method, or the method is the program's and fails
+    """The attributes in which a subclass such as DTensor may keep its values.
+
+    `__tensor_flatten__` would tell, but it is the program's code. So these are all the names that it spells
+    out or can look up, and the recorder uses those that hold a tensor.
+    """
+    names: list[str] = []
+    for method in stored.definitions(type(wrapper), torch_facts.FLATTEN_METHOD.text):
+        if (flatten := stored.function(method)) is None:
+            continue
+        names += _strings(flatten.__code__)
+        for name in flatten.__code__.co_names:
+            if name in ("__dict__", "vars"):
+                names += [key for key, _ in stored.items(stored.namespace(wrapper))]
+            names += _strings((stored.attribute(wrapper, name), dict.get(flatten.__globals__, name)))
+    return [name for name in dict.fromkeys(names) if name.isidentifier()]
+
+
+def _strings(value: Any, depth: int = 4) -> list[str]:
+    if type(value) is str:
+        return [value]
+    if type(value) is CodeType:
+        value = value.co_consts
+    if depth == 0 or not any(type(value) is kind for kind in (tuple, list, frozenset)):
         return []
+    return [text for item in value for text in _strings(item, depth - 1)]
 
 
 def _members(module: object, kind: str) -> list[tuple[str, object]]:
     # Another thread may be in the middle of the module's __init__.
-    members = object.__getattribute__(module, "__dict__").get(kind)
-    items = list(members.items()) if hasattr(members, "items") else []
-    return [(str(name), member) for name, member in items if member is not None]
+    members: Any = dict.get(stored.namespace(module), kind)
+    is_scripted = any(
+        type(members) is getattr(torch.jit._script, name.text) for name in torch_facts.SCRIPTED_MEMBERS
+    )
+    items = list(members.items()) if is_scripted else stored.items(members)
+    return [(name, member) for name, member in items if member is not None]
 
 
 def _walk(root: object) -> Iterator[tuple[str, object]]:
@@ -66,7 +94,7 @@ def _walk(root: object) -> Iterator[tuple[str, object]]:
     waiting = [("", root)]
     while waiting:
         name, module = waiting.pop()
-        if id(module) in seen or not hasattr(module, "__dict__"):
+        if id(module) in seen or not stored.namespace(module):
             continue
         seen.add(id(module))
         yield name, module
@@ -81,7 +109,7 @@ def _wraps(module: object, attribute: str) -> bool:
 
 
 def _class_names(module: object) -> list[str]:
-    return [base.__name__ for base in type(module).__mro__]
+    return [stored.class_name(base) for base in stored.bases(type(module))]
 
 
 def _joined(prefix: str, name: str) -> str:

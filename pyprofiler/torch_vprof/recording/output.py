@@ -3,24 +3,20 @@
 import json
 import os
 import threading
+import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from torch_vprof.recording import files, stdio
-from torch_vprof.recording.identity import current_identity, distributed_rank
+from torch_vprof.recording import files
+from torch_vprof.recording.file_work import FileWork, Stalled
+from torch_vprof.recording.identity import Rank, current_identity, distributed_rank, rank_of_early_failure
 from torch_vprof.recording.native import NativeTrace
-from torch_vprof.recording.process_text import fatal_error
+from torch_vprof.recording.own_errors import warn
+from torch_vprof.recording.process_text import Error
 from torch_vprof.recording.settings import Settings, strongest_audit
 from torch_vprof.recording.watch import Watch
 from torch_vprof.trace.model import Identity
-
-
-def warn(message: str) -> None:
-    """Write to standard error. Python's warnings could be filtered into errors, and stop training."""
-    with suppress(OSError):
-        if stdio.has_stderr():
-            os.write(2, f"torch_vprof: {message}\n".encode(errors="backslashreplace"))
 
 
 class Output:
@@ -33,28 +29,52 @@ class Output:
         self._checks: dict[str, Any] = {"nan": settings.nan, "deep": settings.deep, "audit": settings.audit}
         self._file: tuple[str, os.stat_result] | None = None
         self._fd: int | None = None  # the C++ side owns it
+        self._file_work = FileWork()
+        self._began = time.time_ns()
         self._lock = threading.RLock()
 
     @property
     def file(self) -> str | None:
-        return files.current_name(*self._file) if self._file else None
+        if (file := self._file) is None:
+            return None
+        try:
+            return self._file_work.run(lambda: files.current_name(*file))
+        except Stalled:
+            return file[0]
 
-    def open(self) -> None:
+    def open(self, rank: Rank | None = None) -> None:
         """Make the file, as late as possible: the rank may not be known before."""
         with self._lock:
-            if self._file is not None or self.trace.closed():
+            if self.identity is not None or self.trace.closed():
                 return
-            identity = replace(current_identity(), **self._checks)
-            try:
-                with files.vacated(files.wanted_name(self.settings.path, identity)) as name:
-                    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-                    self._file, self._fd = (name, os.fstat(fd)), fd
-                    self._identify(identity)
-                    self.trace.attach(fd, os.fsencode(name))
-            except OSError as error:
-                self.trace.abandon()
-                self.failure = f"{self.settings.path} cannot be written: {error.strerror or error}"
-                warn(f"recording stopped, because {self.failure}. Training goes on. Choose another path.")
+            identity = replace(current_identity(rank), **self._checks)
+            self._identify(identity)
+            with suppress(Stalled):  # the trace is kept in memory until the file is there
+                self._file_work.run(lambda: self._create(identity))
+
+    def _create(self, identity: Identity) -> None:
+        try:
+            with files.vacated(files.wanted_name(self.settings.path, identity)) as name:
+                fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                self._file, self._fd = (name, os.fstat(fd)), fd
+                self.trace.name_file(os.fsencode(name))
+                self.trace.attach(fd)
+        except Exception as error:
+            self.trace.abandon()
+            self.failure = (
+                f"{self.settings.path} cannot be written: {getattr(error, 'strerror', None) or error}"
+            )
+            warn(f"recording stopped, because {self.failure}. Training goes on. Choose another path.")
+
+    def open_for_error(self, error: Error) -> None:
+        """A rank that fails before its first save may be the first to fail. A launcher only reports that."""
+        if self.identity is not None or (rank := rank_of_early_failure(error)) is None:
+            return
+        with suppress(Stalled):
+            # Whoever has no rank, and has seen traces appear, has started the ranks in some way of its own.
+            path, since = self.settings.path, self._began
+            if rank.source is not None or not self._file_work.run(lambda: files.has_trace_since(path, since)):
+                self.open(rank)
 
     def note_checks(self, settings: Settings) -> None:
         checks = {
@@ -71,27 +91,38 @@ class Output:
         rank = distributed_rank() if known else None
         if known is None or rank is None or rank == (known.rank, known.world_size, known.rank_source):
             return
-        with self._lock:
+        # The thread that waits for this call may hold the lock. Another call will follow.
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
             moved = replace(known, rank=rank.rank, world_size=rank.world_size)
             wanted = files.wanted_name(self.settings.path, moved)
             if wanted != files.wanted_name(self.settings.path, self.identity or known):
-                self._rename(wanted)
+                with suppress(OSError):  # the rank inside the file is what counts
+                    self._file_work.run(lambda: self._rename(wanted))
             self._update(
                 rank=rank.rank,
                 world_size=rank.world_size,
                 rank_source=rank.source,
                 rendezvous=current_identity().rendezvous,
             )
+        finally:
+            self._lock.release()
 
-    def finish(self, at_exit: bool, stopped: bool = False) -> None:
+    def finish(self, seconds: float, error: Error | None = None, stopped: bool = False) -> None:
         """A recording that was `stopped` earlier has lost nothing if its file has been disposed of since."""
-        if stopped and not self._has_file():
-            self.trace.abandon()
-            return
+        with suppress(Stalled):
+            if stopped and not self._file_work.run(self._has_file):
+                self.trace.abandon()
+                return
         self.check_rank()
-        if at_exit and (error := fatal_error()):
-            self._update(error=error.kind, message=error.message)
-        self.trace.finish()
+        if error:
+            self._update(**error.for_trace())
+        if not self.trace.finish(seconds) and seconds:
+            warn(
+                f"the trace at {self.settings.path} is incomplete, because the file system does not answer. "
+                "Each finding that it lacks has been logged."
+            )
 
     def _has_file(self) -> bool:
         # By descriptor, since a file that has only been moved is still to be completed.
@@ -102,12 +133,11 @@ class Output:
         return False
 
     def _rename(self, wanted: str) -> None:
-        # The rank inside the file is what counts, so a name that cannot be changed does no harm.
-        with suppress(OSError):
-            if self._file is not None and (old := self.file):
-                with files.vacated(wanted) as name:
-                    os.rename(old, name)
-                    self._file = name, self._file[1]
+        if self._file is not None and (old := files.current_name(*self._file)):
+            with files.vacated(wanted) as name:
+                os.rename(old, name)
+                self._file = name, self._file[1]
+                self.trace.name_file(os.fsencode(name))
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -115,7 +145,6 @@ class Output:
                 self._identify(replace(self.identity, **changes))
 
     def _identify(self, identity: Identity) -> None:
-        assert self._file is not None
         self.identity = identity
         encoded = json.dumps(asdict(identity), separators=(",", ":"))
-        self.trace.identify(identity.rank, identity.world_size, encoded, os.fsencode(self._file[0]))
+        self.trace.identify(identity.rank, identity.world_size, encoded)

@@ -1,4 +1,8 @@
-"""The words that a trace keeps of its process: the command, and the error that ended it."""
+"""The words that a trace keeps of its process: the script, and the error that ended it.
+
+People attach traces and reports to bug reports, and no filter can tell a secret from other text. So the
+script's arguments are left out, and of an error's message only the phrases that we know as PyTorch's stay.
+"""
 
 import json
 import multiprocessing
@@ -8,44 +12,62 @@ import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
+from traceback import walk_tb
 from typing import NamedTuple
 
 from torch_vprof import torch_facts
+from torch_vprof.recording.frames import origin_of_file
+from torch_vprof.recording.graphs.lines import Line, parse_trace
 
 # In bytes of JSON. A full trace has only 2 KiB left for the identities that come late.
 _LONGEST_TYPE = 100
-_LONGEST_COMMAND = 240
-_LONGEST_MESSAGE = 360
+_LONGEST_TEXT = 200
 _MOST_CAUSES = 16
-
-_HIDDEN = "***"
-_SECRET_NAME = r"[\w.+-]*(?:token|key|secret|passw(?:or)?d|credentials?|auth)"
-_SECRET_FLAG = re.compile(rf"-{_SECRET_NAME}", re.IGNORECASE)
-_SECRET_ASSIGNMENT = re.compile(rf"(?<![\w.+-])({_SECRET_NAME}=).+", re.IGNORECASE | re.DOTALL)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_LAST_TRACEBACK = "Traceback (most recent call last):\n"
+_LAST_TRACEBACK = re.compile(
+    r".*^Traceback \(most recent call last\):\n((?: [^\n]*\n)*)(?:[\w<>]+\.)*(\w+)(.*)",
+    re.MULTILINE | re.DOTALL,
+)
+_PHRASES = (
+    torch_facts.SAVE_MODIFIED_ERROR,
+    torch_facts.VIEW_MODIFIED_ERROR,
+    torch_facts.FREED_GRAPH_ERROR,
+    torch_facts.REENTRANT_GRAD_ERROR,
+    torch_facts.LEAF_WRITE_ERROR,
+    torch_facts.VIEW_WRITE_ERROR,
+    torch_facts.READY_TWICE_ERROR.text,
+    *(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
+    *(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
+    *(phrase.text for phrase in torch_facts.OTHER_ERRORS),
+    "out of memory",
+)
 
 
 class Error(NamedTuple):
     kind: str
-    message: str  # its first line
-    text: str = ""  # all of it, with its causes
+    own_text: str
+    text: str  # with its causes
+    stack: tuple[Line, ...]  # outermost first
+
+    def for_trace(self) -> dict[str, str | None]:
+        """The fields of the trace's identity."""
+        known = sorted((phrase for phrase in _PHRASES if phrase in self.own_text), key=self.own_text.find)
+        users = [line for line in self.stack if origin_of_file(line.file) == "user"]
+        places = [f"{line.file}:{line.number} in {line.function}" for line in (users or self.stack)[-1:]]
+        return {
+            "error": _shortened(self.kind, _LONGEST_TYPE),
+            "message": _shortened(" ... ".join(known), _LONGEST_TEXT),
+            "error_place": _shortened(places[0][::-1], _LONGEST_TEXT)[::-1] if places else None,
+        }
 
 
 def command() -> str | None:
-    """The script and its arguments. Reports are passed around, so what is named like a secret is left out."""
-    words = [str(word)[: 4 * _LONGEST_COMMAND] for word in getattr(sys, "argv", ())[:_LONGEST_COMMAND]]
-    if not words or not words[0]:
-        return None
+    """The script's name, without its arguments."""
+    script = str(next(iter(getattr(sys, "argv", ())), ""))
     if module := getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None):
-        words[:1] = ["-m", module.removesuffix(".__main__")]
-    shown = [
-        _HIDDEN
-        if _SECRET_FLAG.fullmatch(before) and not word.startswith("--")
-        else shlex.quote(_without_secrets(word))
-        for before, word in zip(["", *words], words, strict=False)
-    ]
-    return _shortened(" ".join(["python"] * words[0].startswith("-") + shown), _LONGEST_COMMAND)
+        script = f"python -m {module.removesuffix('.__main__')}"
+    elif script:
+        script = f"python {script}" if script in ("-", "-c") else shlex.quote(script)
+    return _shortened(script, _LONGEST_TEXT) or None
 
 
 def fatal_error() -> Error | None:
@@ -53,16 +75,29 @@ def fatal_error() -> Error | None:
     # An interactive session keeps its last error too, without having ended by it.
     if (kind := getattr(sys, "last_type", None)) and not hasattr(sys, "ps1"):
         value = getattr(sys, "last_value", None)
-        return _error(kind.__name__, _text(value), whole_text(value))
+        levels = walk_tb(getattr(sys, "last_traceback", None))
+        stack = tuple(
+            Line(frame.f_code.co_filename, line or 0, frame.f_code.co_name, "") for frame, line in levels
+        )
+        return Error(kind.__name__, _text(value), whole_text(value), stack)
     # torch.multiprocessing catches the exception, and leaves its traceback in a file for the parent.
-    process = multiprocessing.current_process()
-    if getattr(getattr(process, "_target", None), "__module__", None) == torch_facts.SPAWN_MODULE:
-        with suppress(OSError, TypeError, LookupError, EOFError, pickle.UnpicklingError):
-            traceback = pickle.loads(Path(vars(process)["_args"][-1]).read_bytes())
-            last = str(traceback).rpartition(_LAST_TRACEBACK)[2]
-            named = re.search(r"^(?:[\w<>]+\.)*(\w+):?(.*)", last, re.MULTILINE | re.DOTALL)
-            return _error(named[1], named[2], str(traceback)) if named else Error("Exception", "")
+    if arguments := spawn_arguments():
+        with suppress(OSError, TypeError, EOFError, pickle.UnpicklingError):
+            traceback = str(pickle.loads(Path(str(arguments[-1])).read_bytes()))
+            last = _LAST_TRACEBACK.match(traceback)
+            return (
+                Error(last[2], last[3], traceback, parse_trace(last[1]))
+                if last
+                else Error("Exception", "", "", ())
+            )
     return None
+
+
+def spawn_arguments() -> tuple[object, ...]:
+    """In a child of torch.multiprocessing: its function, its index, that function's arguments, and a file."""
+    process = vars(multiprocessing.current_process())
+    is_spawned = getattr(process.get("_target"), "__module__", None) == torch_facts.SPAWN_MODULE
+    return tuple(process.get("_args", ())) if is_spawned else ()
 
 
 def whole_text(error: BaseException | None) -> str:
@@ -78,19 +113,6 @@ def _text(error: BaseException | None) -> str:
     with suppress(Exception):  # `__str__` is the program's own code
         return "" if error is None else str(error)
     return ""
-
-
-def _error(kind: str, message: str, text: str) -> Error:
-    first_line = message.strip().partition("\n")[0].rstrip()[: 4 * _LONGEST_MESSAGE]
-    return Error(
-        _shortened(kind, _LONGEST_TYPE),
-        _shortened(_URL_LOGIN.sub(_HIDDEN, first_line), _LONGEST_MESSAGE),
-        text,
-    )
-
-
-def _without_secrets(word: str) -> str:
-    return _SECRET_ASSIGNMENT.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(_HIDDEN, word))
 
 
 def _shortened(text: str, most: int) -> str:

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -13,13 +14,17 @@ from torch_vprof.recording import build, native, self_test
 from torch_vprof.recording.announcing import announcement
 from torch_vprof.recording.callbacks import Callbacks
 from torch_vprof.recording.identity import distributed_rank, is_data_loader_worker
-from torch_vprof.recording.output import Output, warn
+from torch_vprof.recording.output import Output
+from torch_vprof.recording.own_errors import warn
 from torch_vprof.recording.process_text import fatal_error
 from torch_vprof.recording.settings import Settings, parse_size, strongest_audit
+from torch_vprof.recording.source import remember_script
 from torch_vprof.recording.watch import Verdict
 
 # Each holds a descriptor. A program that records to ever new paths has its oldest finished.
 _MOST_OUTPUTS = 32
+# For a file system that stalls, where the program is not training: at its exit, or when it asks for a report.
+PATIENCE_SECONDS = 10.0
 
 
 class Recorder(Callbacks):
@@ -36,6 +41,7 @@ class Recorder(Callbacks):
         self._finalizer: object = None
         self._in_job_at_fork = False
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        multiprocessing.util.register_after_fork(self, Recorder._finish_with_worker)
 
     def start(self, settings: Settings) -> Output | None:
         with self._lock:
@@ -62,7 +68,7 @@ class Recorder(Callbacks):
         with self._lock:
             self.stop(settings, wait=True)
             if output := self._outputs.pop(settings.path, None):
-                output.finish(at_exit=False)
+                output.finish(PATIENCE_SECONDS)
             return output.file if output else None
 
     def renew(self, settings: Settings, wait: bool) -> None:
@@ -72,7 +78,7 @@ class Recorder(Callbacks):
                 self._native.collect_comparisons(wait)
                 # The old trace ends first: the analysis takes traces that overlap in time for one run.
                 try:
-                    output.finish(at_exit=False, stopped=output not in self._active)
+                    output.finish(PATIENCE_SECONDS, stopped=output not in self._active)
                 finally:
                     self._apply()
 
@@ -85,14 +91,14 @@ class Recorder(Callbacks):
     def output(self, settings: Settings) -> Output | None:
         return self._outputs.get(settings.path)
 
-    def flush(self, settings: Settings, wait: bool) -> None:
+    def flush(self, settings: Settings, wait: bool, seconds: float = 0) -> None:
         """With `wait`, also wait for the comparisons that a device is still making."""
         if self._native is not None and (output := self.output(settings)):
             if settings.run_id is None:
                 self._open(output)
             output.check_rank()
             self._native.collect_comparisons(wait)
-            output.trace.flush()
+            output.trace.flush(seconds)
 
     def note_uncaught_error(self, text: str) -> None:
         """A write that PyTorch refused is a finding only if its error gets this far. Call before `stop`."""
@@ -126,10 +132,10 @@ class Recorder(Callbacks):
         active = self._active
         for output in active:
             records = {record for trace, record in news if trace is output.trace}
-            if not records or output.identity is None or (file := output.file) is None:
+            if not records or output.identity is None:
                 continue
             others = [other.watch for other in active if other is not output]
-            for verdict in output.watch.judge(records, file, output.identity):
+            for verdict in output.watch.judge(records, output.file or output.settings.path, output.identity):
                 # Nested recordings all get the finding, but there is one log.
                 verdict.log &= not any(verdict.finding.key in other.logged for other in others)
                 verdicts.append(verdict)
@@ -141,6 +147,7 @@ class Recorder(Callbacks):
                 loaded = native.install(build.library(), self)
                 atexit.register(self._exit)
                 self_test.check_hooks(loaded)
+                remember_script()
                 _set_budget(loaded.set_copy_budget, "VPROF_COPY_BUDGET")
                 _set_budget(loaded.set_repair_budget, "VPROF_REPAIR_BUDGET")
                 self._native = loaded
@@ -161,7 +168,7 @@ class Recorder(Callbacks):
             output.watch.listen([each for each in self._started if each.path == output.settings.path])
         self._active = active
         while len(self._outputs) > max(_MOST_OUTPUTS, len(active)):
-            self._outputs.pop(next(iter(self._outputs))).finish(at_exit=False, stopped=True)
+            self._outputs.pop(next(iter(self._outputs))).finish(0, stopped=True)
         options = native.Options(
             nan=any(settings.nan for settings in self._started),
             deep=any(settings.deep for settings in self._started),
@@ -174,6 +181,9 @@ class Recorder(Callbacks):
 
     def _open(self, output: Output) -> None:
         output.open()
+        self._finish_with_worker()
+
+    def _finish_with_worker(self) -> None:
         if self._finalizer is None and multiprocessing.parent_process() is not None:
             # A forked worker leaves through os._exit, which runs these and no atexit.
             self._finalizer = multiprocessing.util.Finalize(None, self._finish_outputs, exitpriority=0)
@@ -184,6 +194,10 @@ class Recorder(Callbacks):
         if error := fatal_error():
             self.note_uncaught_error(error.text)
         with self._lock:
+            if error and not is_data_loader_worker():
+                self.resume_in_rank()  # a forked rank may not have got as far as a collective
+                for output in self._active:
+                    output.open_for_error(error)
             for settings in self._started:
                 self.flush(settings, wait=False)
             # After a failure a device may hang in a collective, so nothing waits for it then.
@@ -194,8 +208,9 @@ class Recorder(Callbacks):
             self._started.clear()
             self._apply()
             self._native.give_up_comparisons()
+            deadline = time.monotonic() + PATIENCE_SECONDS
             for output in self._outputs.values():
-                output.finish(at_exit=True, stopped=output not in running)
+                output.finish(max(0.1, deadline - time.monotonic()), error, stopped=output not in running)
 
     def _exit(self) -> None:
         self._finish_outputs()

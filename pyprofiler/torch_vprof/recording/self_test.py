@@ -76,7 +76,7 @@ def _main(library: str) -> None:
         loaded.record_to([output.trace], native.Options())
         _make_one_fault_of_each_kind()
         loaded.record_to([], native.Options())
-        output.finish(at_exit=False)
+        output.finish(seconds=60)
         seen = [
             (item.kind, item.first_step, item.refilled)
             for item in read_trace(settings.path).evidence

@@ -57,7 +57,11 @@ def checked_path(path: str | os.PathLike[str]) -> str:
     name = os.fsdecode(path)
     if not name or "\0" in name:
         raise ValueError(f"path must name a .bin file or a folder, not {name!r}")
-    return os.path.abspath(os.path.expanduser(name))
+    name = os.path.expanduser(name)
+    try:
+        return os.path.abspath(name)
+    except OSError:  # the working folder has been deleted, which the attempt to write will report
+        return os.path.join(os.curdir, name)
 
 
 def checked_max_bytes(max_bytes: int) -> int:

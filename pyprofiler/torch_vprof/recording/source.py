@@ -1,4 +1,8 @@
-"""The source of running code: a file in any encoding, a cell, `python -c` or a pickled function."""
+"""The source of running code: a file in any encoding, a cell, `python -c` or a pickled function.
+
+A file may be edited while the job runs. Its text is taken on trust only if it is older than the process;
+any other must compile to the code that is running.
+"""
 
 import io
 import linecache
@@ -6,14 +10,40 @@ import os
 import re
 import stat
 import sys
+import time
 import tokenize
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
+
+from torch_vprof import torch_facts
+from torch_vprof.recording import stored
+from torch_vprof.recording.file_work import FileWork
+from torch_vprof.trace.process import age_ns
 
 _LARGEST_SOURCE = 16 << 20
+_MOST_FILES = 256
 _PICKLED = "<dynamic-code>"  # what cloudpickle puts in place of a file's name
+_REWRITTEN = (
+    "@pytest",
+    torch_facts.DYNAMO_RESUME_PREFIX.text,
+    *(prefix.text for prefix in torch_facts.DYNAMO_CALLEE_PREFIXES),
+)
+_PROCESS_BEGAN = time.time_ns() - age_ns()
+_QUOTED = re.compile(r"""#[^\n]*|('''|\"\"\"|['"])((?:\\.|[^\\])*?)\1""", re.DOTALL)
+
+
+class _Text(NamedTuple):
+    lines: tuple[str, ...]
+    changed_at: int  # unlike the time of modification, this cannot be set back
+
+
+SOURCE_FILES = FileWork()
+# The first text that was read of each file, and the latest.
+_texts: dict[str, tuple[_Text, _Text]] = {}
 
 
 def source_file(code: CodeType) -> str:
@@ -25,7 +55,7 @@ def source_file(code: CodeType) -> str:
     if not isinstance(file, str):
         return _PICKLED
     # What exec() made, such as the methods of a dataclass, has the globals of a file that does not hold it.
-    codes = _codes("".join(file_lines(file)))
+    codes = [each for text in _versions(file) for each, _ in _codes(text.lines)]
     return file if not codes or qualified_name(code) in map(qualified_name, codes) else _PICKLED
 
 
@@ -33,36 +63,72 @@ def qualified_name(code: CodeType) -> str:
     return getattr(code, "co_qualname", code.co_name)
 
 
-def source_lines(code: CodeType) -> Sequence[str]:
-    """Return all lines of the code's file, or none where they cannot be had."""
+def source_lines(code: CodeType) -> Sequence[str] | None:
+    """Return all lines of the code's file: none where they cannot be had, and None where they were edited."""
     file = code.co_filename
-    if file not in ("<string>", _PICKLED):
-        return file_lines(file)
-    # Every exec() has the command's file name too, and a file may have been edited since its code was
-    # pickled. So the text counts only if it compiles to this very code.
-    lines = file_lines(source_file(code)) if file == _PICKLED else _command()
-    return lines if code in _codes("".join(lines)) else ()
+    if file == "<string>":  # every exec() has the command's file name too
+        return _without_strings(_command()) if _key(code) in _codes(_command()) else ()
+    if file == _PICKLED:  # the file may have been edited before this process began
+        texts = _versions(source_file(code))
+        return next((text.lines for text in texts if _key(code) in _codes(text.lines)), ())
+    return file_lines(file) if _is_rewritten(code) else _lines_that_ran(file, lambda: [code])
 
 
-def file_lines(file: str) -> Sequence[str]:
-    """The same by the file's name alone."""
-    try:
-        status = os.stat(file)
-    except (OSError, ValueError):
-        entry = linecache.cache.get(file, ())
+def file_lines(file: str) -> Sequence[str] | None:
+    """The same by the file's name alone. The functions of its module stand for the code."""
+    return _lines_that_ran(file, lambda: list(_functions_of(file)))
+
+
+def remember_script() -> None:
+    """Read the main script now, since its author may well edit it before its lines first run."""
+    if type(file := stored.attribute(sys.modules.get("__main__"), "__file__")) is str:
+        _versions(file)
+
+
+def _lines_that_ran(file: str, running: Callable[[], list[CodeType]]) -> Sequence[str] | None:
+    # A cell's text is kept with no time of modification.
+    entry = linecache.cache.get(file, ())
+    texts = () if len(entry) == 4 and entry[1] is None else _versions(file)
+    if not texts:
         return entry[2] if len(entry) == 4 else ()
-    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SOURCE:
-        return ()
-    return _file_lines(file, (status.st_mtime_ns, status.st_size))
+    if texts[0].changed_at <= _PROCESS_BEGAN:
+        return texts[0].lines
+    keys = set(map(_key, running()))
+    return next((text.lines for text in texts if keys and keys <= _codes(text.lines)), None)
 
 
-@lru_cache(maxsize=32)
-def _file_lines(file: str, _version: tuple[int, int]) -> Sequence[str]:
-    try:
+def _versions(file: str) -> tuple[_Text, ...]:
+    """The latest text first. That of a file which is gone, or out of reach for now, is the last one read."""
+    with suppress(OSError, ValueError, SyntaxError, LookupError):
+        SOURCE_FILES.run(lambda: _read(file))
+    return _texts.get(file, ())[::-1]
+
+
+def _read(file: str) -> None:
+    status, known = os.stat(file), _texts.get(file)
+    is_known = known is not None and known[1].changed_at == status.st_ctime_ns
+    if not is_known and stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_SOURCE:
         with tokenize.open(file) as stream:
-            return stream.readlines()
-    except (OSError, SyntaxError, UnicodeError):
-        return ()
+            text = _Text(tuple(stream), os.fstat(stream.fileno()).st_ctime_ns)
+        if len(_texts) >= _MOST_FILES:
+            _texts.pop(list(_texts)[_MOST_FILES // 2], None)  # the script and the newest stay
+        _texts[file] = known[0] if known else text, text
+
+
+def _functions_of(file: str) -> Iterator[CodeType]:
+    for module in list(sys.modules.values()):
+        if type(module) is not ModuleType or vars(module).get("__file__") != file:
+            continue
+        values = list(vars(module).values())
+        for kind in [value for value in values if issubclass(type(value), type)]:
+            values += vars(type)["__dict__"].__get__(kind).values()
+        codes = (function.__code__ for function in map(stored.function, values) if function)
+        yield from (code for code in codes if code.co_filename == file and not _is_rewritten(code))
+
+
+def _is_rewritten(code: CodeType) -> bool:
+    """Code that Dynamo or pytest has made is not what its file compiles to."""
+    return any(name.startswith(_REWRITTEN) for name in (code.co_name, *code.co_names))
 
 
 def _running_globals(code: CodeType) -> dict[str, object]:
@@ -76,22 +142,38 @@ def _running_globals(code: CodeType) -> dict[str, object]:
 
 
 @cache
-def _command() -> Sequence[str]:
+def _command() -> tuple[str, ...]:
     options = sys.orig_argv
     text = next(
         (options[at + 1] for at in range(len(options) - 1) if re.fullmatch(r"-\w*c", options[at])), ""
     )
-    return io.StringIO(text, newline=None).readlines()
+    return tuple(io.StringIO(text, newline=None))
+
+
+def _without_strings(lines: Sequence[str]) -> list[str]:
+    """A shell may have put a secret into the text of `python -c`. Each byte keeps its column."""
+
+    def hidden(match: re.Match[str]) -> str:
+        stars = ("*" * len(part.encode(errors="replace")) for part in match[2].split("\n"))
+        return match[1] + "\n".join(stars) + match[1]
+
+    return list(
+        io.StringIO(_QUOTED.sub(lambda match: hidden(match) if match[1] else match[0], "".join(lines)))
+    )
+
+
+def _key(code: CodeType) -> tuple[CodeType, object]:
+    return code, tuple(code.co_lines())  # in Python 3.10, equal code may lie on other lines
 
 
 @lru_cache(maxsize=32)
-def _codes(text: str) -> frozenset[CodeType]:
+def _codes(lines: tuple[str, ...]) -> frozenset[tuple[CodeType, object]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            codes = [compile(text, "<string>", "exec", dont_inherit=True)] if text else []
-    except (SyntaxError, ValueError):
+            codes = [compile("".join(lines), "<string>", "exec", dont_inherit=True)] if lines else []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return frozenset()
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset(codes)
+    return frozenset(map(_key, codes))

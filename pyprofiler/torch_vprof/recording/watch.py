@@ -55,7 +55,7 @@ class Watch:
             # First, so that a failure below is not repeated at each step.
             for record in records:
                 self._trace.mute(record, math.inf)
-            parts = self._read(records, file, identity)
+            parts = self._read(records, identity)
             findings: dict[object, Finding] = {each.key: each for each in merge(self._parts.values())}
             self.logged = _merged_into(self.logged, findings)
             self._passed_on = _merged_into(self._passed_on, findings)
@@ -71,12 +71,11 @@ class Watch:
                     self._passed_on[key] = verdict.finding
             return [each for each in verdicts.values() if each.log or each.fail or each.callbacks]
 
-    def _read(self, records: Collection[int], file: str, identity: Identity) -> dict[int, Finding]:
-        self._trace.flush()
-        evidence = evidence_by_id(file)
+    def _read(self, records: Collection[int], identity: Identity) -> dict[int, Finding]:
+        evidence = evidence_by_id(*self._trace.evidence())
 
         def part_of(record: int) -> Finding | None:
-            return judge(found, identity) if (found := evidence(record)) else None
+            return judge(evidence[record](), identity) if record in evidence else None
 
         parts = {record: part for record in records if (part := part_of(record))}
         # The other records of these findings have gone on counting while they were muted.
@@ -94,7 +93,8 @@ class Watch:
             return math.inf
         if is_tolerated(finding, listener.tolerance):
             return listener.tolerance
-        verdict.log |= part.let_pass and finding.key not in self.logged
+        # Until a finding is in the file, the log is all that would be left of it after a kill.
+        verdict.log |= (part.let_pass or self._trace.is_behind()) and finding.key not in self.logged
         callback = listener.on_finding
         if callback is not None and finding.key not in self._passed_on and callback not in verdict.callbacks:
             verdict.callbacks.append(callback)

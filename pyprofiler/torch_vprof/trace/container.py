@@ -157,7 +157,7 @@ def _slots(front: bytes, version: int) -> list[StatusSlot]:
         if len(data) == format.STATUS.size:
             if version == 1:
                 *fields, crc = format.STATUS_1.unpack(data)
-                slot = StatusSlot._make([*fields, None, None, None, crc])
+                slot = StatusSlot._make([*fields, None, None, None, 0, crc])
             else:
                 slot = StatusSlot._make(format.STATUS.unpack(data))
             largest = max(*slot[:14], slot.saves or 0, slot.writes or 0, slot.audited_steps or 0)

@@ -45,6 +45,7 @@ def decode_identity(payload: bytes) -> Identity:
         audit=optional(fields, "audit", bool),
         command=optional(fields, "command", str),
         message=optional(fields, "message", str),
+        error_place=optional(fields, "error_place", str),
     )
 
 

@@ -8,7 +8,7 @@ MAGIC = b"\x89VPROF\r\n"
 VERSION = 2
 
 HEADER = struct.Struct("<8sIIIIQQ20xI")
-STATUS = struct.Struct("<14QIIiiI220s3Q4xI")
+STATUS = struct.Struct("<14QIIiiI220s3QII")
 STATUS_1 = struct.Struct("<14QIIiiI248sI")  # of version 1, whose reason fills the room of the last counts
 STATUS_OFFSETS = (64, 448)
 MAP_OFFSET = 1024
@@ -60,6 +60,10 @@ class Kind(IntEnum):
     BACKWARD_END = 6
 
 
+# The kind of an entry that is no event, but stands for some that were dropped.
+GAP = 7
+
+
 class Flag(IntEnum):
     STEP_IS_MARKS = 1
     FIRST_OF_STORAGE = 2
@@ -106,6 +110,7 @@ class StatusSlot(NamedTuple):
     saves: int | None  # these three are None in version 1
     writes: int | None
     audited_steps: int | None
+    dropped_events: int
     crc: int
 
 

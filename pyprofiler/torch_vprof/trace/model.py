@@ -33,6 +33,7 @@ class Frame(_Plain):
     subscript: bool = False
     takes_inplace: bool = False
     grad_switched: bool = False
+    edited: bool = False  # the file no longer holds what ran, so there is no source
 
 
 # A large job has hundreds of thousands of each of these three, and tuples are the quickest to make and hash.
@@ -158,7 +159,8 @@ class Identity(_Plain):
     error: str | None = None
     audit: bool | None = None
     command: str | None = None
-    message: str | None = None  # the first line of the error's
+    message: str | None = None  # those words of the error's that are known to be PyTorch's
+    error_place: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,3 +188,4 @@ class Trace(_Plain):
     writes: int | None
     audited_steps: int | None
     blind_spots: tuple[BlindSpot, ...]  # one for each reason
+    dropped_events: int = 0

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from torch_vprof.trace.container import Container, open_container
@@ -31,21 +32,15 @@ def sketch_trace(path: str) -> tuple[Trace, tuple[Sketch, ...]]:
     return _read_settled(path, sketcher)
 
 
-def evidence_by_id(path: str) -> Callable[[int], Evidence | None]:
-    """Give a function that decodes one evidence record. That gives None for one that has been withdrawn."""
-    for _ in range(_ATTEMPTS):
-        with open_container(path) as container:
-            records = Records(container.read_kept(Section.EVIDENCE))
-        if records.intact:  # else another thread may have been writing a tally
-            break
-    decode = _decoder(records, container.status.marks > 0)
-    payloads, tallies = records.of(Record.EVIDENCE), records.of(Record.TALLY)
-
-    def evidence(number: int) -> Evidence | None:
-        tally = tallies.get(number)
-        return None if is_withdrawn(tally) else decode(payloads.get(number, b""), tally)
-
-    return evidence
+def evidence_by_id(section: bytes, step_is_marks: bool) -> dict[int, Callable[[], Evidence]]:
+    """Give a function that decodes each record of an evidence section, but for those that were withdrawn."""
+    records = Records(section)
+    tallies = records.of(Record.TALLY)
+    return {
+        number: partial(decode_evidence, payload, tallies.get(number), records, step_is_marks)
+        for number, payload in records.of(Record.EVIDENCE).items()
+        if not is_withdrawn(tallies.get(number))
+    }
 
 
 def _read_settled(path: str, decoder: Decoder[Item]) -> tuple[Trace, tuple[Item, ...]]:
@@ -114,6 +109,7 @@ def _read(path: str, container: Container, decoder: Decoder[Item]) -> tuple[Trac
         saves=slot.saves,
         writes=slot.writes,
         audited_steps=slot.audited_steps,
+        dropped_events=slot.dropped_events,
         blind_spots=_with_unchecked(blind_spots, slot.unchecked),
     )
     return trace, evidence

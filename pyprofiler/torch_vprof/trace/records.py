@@ -136,4 +136,5 @@ def _frame(payload: bytes) -> Frame:
         subscript=bool(fields.get("subscript")),
         takes_inplace=bool(fields.get("takes_inplace")),
         grad_switched=bool(fields.get("grad_switched")),
+        edited=bool(fields.get("edited")),
     )

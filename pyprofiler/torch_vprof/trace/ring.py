@@ -52,10 +52,11 @@ class Coverage:
     symbols_lost: bool  # some events have no line, module or name
     first_step: int | None
     last_step: int | None
+    dropped: int = 0  # while the file system stalled
 
     @property
     def partial(self) -> bool:
-        return bool(self.overwritten or self.damaged)
+        return bool(self.overwritten or self.damaged or self.dropped)
 
 
 @contextmanager
@@ -119,6 +120,7 @@ class Ring:
             symbols_lost=bool(status.dropped_symbols) or not self.symbols.intact,
             first_step=first_step,
             last_step=last_step,
+            dropped=status.dropped_events,
         )
 
     def _sound(self, first: int, turn: int, data: Array) -> tuple[Array, Array]:
@@ -132,6 +134,8 @@ class Ring:
             overwritten = self._overtaken(first, turn, checks, bad)
             self._overwritten += overwritten
             self.damaged += len(bad) - overwritten
+        if len(gaps := np.flatnonzero(keep & (events["kind"] == format.GAP))):
+            self.last_gap = max(self.last_gap, first + int(gaps[-1]))
         keep &= events["kind"] - np.uint8(1) < len(Kind)
         return (numbers, events) if keep.all() else (numbers[keep], events[keep])
 

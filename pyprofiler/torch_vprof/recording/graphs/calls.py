@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_vprof import torch_facts
-from torch_vprof.recording import frames
+from torch_vprof.recording import frames, stored
 from torch_vprof.recording.graphs.backward import origin_of_save
 from torch_vprof.recording.graphs.forward import ForwardGraph, describe_node
 from torch_vprof.recording.graphs.hidden_writes import find_hidden_writes
@@ -34,7 +34,8 @@ def _or_unknown(function: Callable[P, T | None]) -> Callable[P, T | None]:
     @wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            return function(*args, **kwargs)
+            with torch._C.DisableTorchFunctionSubclass():  # the graph's example values may be the program's
+                return function(*args, **kwargs)
         except Exception:
             return None
 
@@ -70,20 +71,20 @@ class _Caller:
         if path is None:
             return None
         if self._module is None:
-            return ".".join(path.names), path.type.__name__
+            return ".".join(path.names), stored.class_name(path.type)
         # Blocks of one class share a graph, so only a path from the running module tells which is meant.
         module = self._module()
-        code = getattr(getattr(type(module), "forward", None), "__code__", None)
+        code = frames.forward_code(type(module))
         own_names = ("self", torch_facts.WRAPPED_FUNCTION.text, *(code.co_varnames[:1] if code else ()))
         for name in path.names:
             module = _unwrapped(_submodules(module).get(name))
         if path.variable not in own_names or type(module) is not path.type:
             return None
-        return ".".join(filter(None, (self._name, *path.names))), path.type.__name__
+        return ".".join(filter(None, (self._name, *path.names))), stored.class_name(path.type)
 
 
 def _submodules(module: object) -> dict[str, object]:
-    return dict(getattr(module, "__dict__", {}).get(torch_facts.SUBMODULES.text, {}))
+    return dict(stored.items(dict.get(stored.namespace(module), torch_facts.SUBMODULES.text)))
 
 
 def _unwrapped(module: object) -> object:
@@ -149,10 +150,11 @@ _HIDDEN_WRITES: weakref.WeakKeyDictionary[GraphModule, list[tuple[int, Origin, O
 def find_call(stack: Stack, module_name: str | None) -> GraphCall | None:
     for depth, code, variables in _find(stack, torch_facts.DYNAMO_DISABLED):
         # AOTAutograd gives the function that it returns some methods of the graph that it was given.
-        method = getattr(
-            variables.get(torch_facts.WRAPPED_FUNCTION.text), torch_facts.GRAPH_METHOD.text, None
-        )
-        if isinstance(graph := getattr(method, "__self__", None), GraphModule):
+        called = variables.get(torch_facts.WRAPPED_FUNCTION.text)
+        graph: Any = stored.attribute(stored.attribute(called, torch_facts.GRAPH_METHOD.text), "__self__")
+        if graph is None:  # Dynamo's own graph, as the eager backend returns it
+            graph = called
+        if issubclass(type(graph), GraphModule):
             return GraphCall(graph, _Caller(stack[depth:], module_name), depth, code)
     return None
 
@@ -161,7 +163,7 @@ def find_call(stack: Stack, module_name: str | None) -> GraphCall | None:
 def line_of_traced_write(stack: Stack, module_name: str | None) -> Answer | None:
     """AOTAutograd traces by interpreting Dynamo's graph, so the running node is a variable on the stack."""
     _, _, variables = _find(stack, torch_facts.RUN_NODE)[0]
-    node = next(value for value in variables.values() if isinstance(value, Node))
+    node = next(value for value in variables.values() if type(value) is Node)
     return _Caller(stack, module_name).answer(describe_node(node))
 
 

@@ -72,7 +72,8 @@ def _member(member: Member) -> dict[str, Any]:
         "suppressed": len(member.suppressed),
         "reason": trace.reason,
         "error": trace.identity.error,
-        "message": trace.identity.message,
+        "message": trace.identity.message or None,
+        "error_place": trace.identity.error_place,
         "restart": member.restart,
         "path": trace.path,
         "pid": trace.identity.pid,
@@ -86,5 +87,6 @@ def _member(member: Member) -> dict[str, Any]:
         "copies": trace.copies,
         "copied_bytes": trace.copied_bytes,
         "dropped_evidence": trace.dropped_evidence,
+        "dropped_events": trace.dropped_events,
         "dropped_symbols": trace.dropped_symbols,
     }

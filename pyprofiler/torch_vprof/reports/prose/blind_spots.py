@@ -64,6 +64,14 @@ REASONS = {
         "PyTorch refused a write to a leaf or a view, and the error was caught, or the process was killed "
         "first. Libraries do that on purpose. To have it explained, let the error leave a `record()` block."
     ),
+    "foreign_memory": (
+        "A saved tensor lies in memory that torch does not own, and that could not be read: its owner had "
+        "closed it, or it is on an accelerator. Conflicts on it are found, but silent changes are not."
+    ),
+    "crowded_gradient": (
+        "A Function or a hook wrote to its gradient while thousands of others were waiting, and it could not "
+        "be told whether one of those shares the changed elements. Write to a `.clone()` of the gradient."
+    ),
 }
 _FROM_A_NEWER_RELEASE = "A newer release recorded this reason. Upgrade torch-vprof to read what it means."
 

@@ -49,8 +49,10 @@ def why_idle(job: Job) -> str:
 
 def gaps(job: Job) -> Iterator[tuple[str, str]]:
     if idle := idle_ranks(job.members):
-        remedy = "The recording must cover a forward with gradients on, and its backward."
-        yield "idle", f"{name_ranks(idle)}: {why_idle(job)}, so nothing was checked. {remedy}"
+        failed = {trace.identity.rank for trace in job.traces if trace.identity.error}
+        remedy = " The recording must cover a forward with gradients on, and its backward."
+        remedy = "" if failed.issuperset(idle) else remedy
+        yield "idle", f"{name_ranks(idle)}: {why_idle(job)}, so nothing was checked.{remedy}"
     for spot in blind_spots(job.traces):
         yield "blind spot", describe(spot)
 

@@ -10,13 +10,14 @@ from torch_vprof.reports.prose.wording import name_ranks
 
 def errors(job: Job) -> list[str]:
     """One line for each error. That of the first rank to fail leads, as the rest may be its echo."""
-    alike: dict[tuple[str | None, str | None], list[Member]] = {}
+    alike: dict[object, list[Member]] = {}
     for member in sorted(job.members, key=lambda member: member.rank != job.first_failed_rank):
         identity = member.trace.identity
         if identity.error:
-            # Each peer of a rank that died has another address in its message.
-            words = re.sub(r"[0-9]+", "0", identity.message or "") if is_unexplained(member) else None
-            alike.setdefault((identity.error, words), []).append(member)
+            # An older release kept the whole line, where each peer of a dead rank has another address.
+            words = re.sub(r"[0-9]+", "0", identity.message or "")
+            details = (words, identity.error_place) if is_unexplained(member) else None
+            alike.setdefault((identity.error, details), []).append(member)
     return [_describe(members, job) for members in alike.values()]
 
 
@@ -41,6 +42,8 @@ def _describe(members: list[Member], job: Job) -> str:
         same = all(member.trace.identity.message == identity.message for member in members)
         whose = "" if same else f", on rank {first.rank}"
         text += f'{whose}: "{identity.message}"'
+    if identity.error_place:
+        text += f" at {identity.error_place}"
     doubt = ""
     if last_raised(first.trace):  # a framework may catch PyTorch's error and raise one of its own
         doubt = ", but it may follow from one that a finding raised"

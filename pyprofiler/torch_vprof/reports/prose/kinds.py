@@ -1,5 +1,6 @@
 """What each kind of finding means. A new kind is one row of `KINDS`, and every format then shows it."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -209,6 +210,17 @@ def advise(finding: Finding) -> str:
     return kind_of(finding.example).advice(finding.example)
 
 
+def _edited_files(finding: Finding) -> str:
+    frames = (frame for side in (finding.saved, finding.write) for frame in (side.shown, side.caller))
+    names = " and ".join(
+        dict.fromkeys(os.path.basename(frame.file) for frame in frames if frame and frame.edited)
+    )
+    return (
+        names
+        and f"not shown for {names}, edited after the job began. Line numbers are those of the text that ran."
+    )
+
+
 def facts(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines that follow the sides."""
     example = finding.example
@@ -220,6 +232,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
         lines.append(("streams", f"different streams{where}: saved on {saved}, written on {written}"))
     lines += [
         ("note", kind_of(example).note(finding)),
+        ("source", _edited_files(finding)),
         ("repair", repair.outcome(finding)),
         ("cause", finding.cause or ""),
     ]

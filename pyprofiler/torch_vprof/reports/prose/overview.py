@@ -70,6 +70,9 @@ def log_notes(job: Job, rings: Sequence["Coverage"]) -> Iterator[str]:
             f"The ring no longer covers the whole run on {name_ranks(ring.rank for ring in wrapped)}: "
             f"{lost} overwritten, up to step {step:,}. Record with a larger `--max-bytes` to keep more."
         )
+    if gapped := [ring for ring in rings if ring.dropped]:
+        lost = plural(sum(ring.dropped for ring in gapped), "event")
+        yield f"{lost} dropped on {name_ranks(ring.rank for ring in gapped)} while the file system stalled."
     if damaged := [ring for ring in rings if ring.damaged]:
         lost = plural(sum(ring.damaged for ring in damaged), "damaged event")
         yield f"{lost} left out on {name_ranks(ring.rank for ring in damaged)}."
@@ -166,6 +169,11 @@ def _omissions(job: Job) -> Iterator[tuple[str, str]]:
         yield "dropped", f"{dropped} of findings did not fit in the trace; raise `--max-bytes`"
     if symbols := sum(trace.dropped_symbols for trace in job.traces):
         yield "dropped", f"{plural(symbols, 'name')} of logged events did not fit; findings do not need them"
+    if events := sum(trace.dropped_events for trace in job.traces):
+        yield (
+            "dropped",
+            f"{plural(events, 'event')}, while the file system stalled; findings do not need them",
+        )
     if events := sum(trace.overwritten for trace in job.traces):
         yield "ring", f"{plural(events, 'older event')} overwritten; findings do not need them"
     yield from _some("other run", [_other_run(run) for run in job.other_runs])

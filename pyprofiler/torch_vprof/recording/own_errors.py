@@ -1,0 +1,40 @@
+"""Tell of the recorder's own trouble, and keep its errors out of the program."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from traceback import walk_tb
+
+from torch_vprof.recording import stdio
+from torch_vprof.recording.finding_error import FindingError
+
+_OWN_MODULES = ("torch_vprof", "torch")
+
+
+def warn(message: str) -> None:
+    """Write to standard error. Python's warnings could be filtered into errors, and stop training."""
+    with suppress(OSError):
+        if stdio.has_stderr():
+            os.write(2, f"torch_vprof: {message}\n".encode(errors="backslashreplace"))
+
+
+warn_once = functools.cache(warn)
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Turn an error of ours into a warning. One from the program's signal handler is the program's to get."""
+    try:
+        yield
+    except FindingError:
+        raise
+    except Exception as error:
+        modules = {
+            str(frame.f_globals.get("__name__")).partition(".")[0]
+            for frame, _ in walk_tb(error.__traceback__)
+        }
+        if modules - {*_OWN_MODULES, *sys.stdlib_module_names}:
+            raise
+        warn_once(f"training goes on, but may be unrecorded, after {error!r}. Please report this.")

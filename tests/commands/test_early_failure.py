@@ -1,0 +1,63 @@
+"""A rank that fails before its first save leaves a trace, and whatever launched it leaves none."""
+
+import sys
+
+import pytest
+
+from support import warm
+from support.processes import analyze_json, script, torchrun, vprof
+
+RANK = """
+import os, sys, time, torch
+
+def main(rank):
+    if rank == 1:
+        torch.nn.Linear(8, 1).load_state_dict(torch.nn.Linear(16, 1).state_dict())
+    time.sleep(120)
+"""
+
+
+def failures(tmp_path):
+    report = analyze_json(tmp_path, "traces")
+    assert not report["other_runs"]
+    return [(rank["rank"], rank["error"], rank["message"]) for rank in report["ranks"]]
+
+
+FAILED = [(1, "RuntimeError", "Error(s) in loading state_dict")]
+
+
+def test_under_torchrun(tmp_path):
+    script(tmp_path, RANK + "main(int(os.environ['RANK']))")
+    # As under srun, the launcher has a rank too.
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "1"}
+    result = vprof(tmp_path, "run", "-o", "traces", *torchrun(2), "train.py", env=slurm)
+    assert result.returncode and failures(tmp_path) == FAILED
+    assert "rank 1 failed first" in result.stderr and "train.py:5 in main" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_under_torch_multiprocessing(method, tmp_path):
+    start = f"torch.multiprocessing.start_processes(main, nprocs=2, start_method='{method}')"
+    script(tmp_path, f"{RANK}if __name__ == '__main__':\n    {start}")
+    assert warm.vprof_run(tmp_path, "train.py", output="traces").returncode
+    assert failures(tmp_path) == FAILED
+
+
+def test_under_a_launcher_of_the_users_own(tmp_path):
+    script(tmp_path, RANK + "main(1)")
+    launcher = f"""
+        import os, subprocess, torch
+        if subprocess.call([{sys.executable!r}, "train.py"], env={{**os.environ, "RANK": "1"}}):
+            raise RuntimeError("a worker failed")
+    """
+    assert warm.vprof_run(tmp_path, script(tmp_path, launcher, "launch.py"), output="traces").returncode
+    assert failures(tmp_path) == FAILED
+
+
+@pytest.mark.parametrize(
+    ("ending", "files"), [("open('missing')", 1), ("raise KeyboardInterrupt", 0), ("", 0)]
+)
+def test_alone(ending, files, tmp_path):
+    script(tmp_path, f"import torch\n{ending}")
+    warm.vprof_run(tmp_path, "train.py")
+    assert len(list(tmp_path.glob("*.bin"))) == files
