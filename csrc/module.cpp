@@ -51,7 +51,7 @@ std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
   if (!recording()) {
     copy_policy.renew();
     restart_audits();
-    forget_spoiled_sites();
+    forget_repaired_sites();
     checkpoint_ended(std::nullopt);  // graphs left over from another recording should cost this one no copies
   }
   return std::make_shared<Trace>(g.lock, max_bytes);
@@ -89,6 +89,7 @@ PYBIND11_MODULE(_vprof, module) {
       .def(
           "flush", [](Trace& trace, double seconds) { return trace.flush(Urgency::High, seconds); },
           WithoutGil())
+      .def("before_fork", &Trace::before_fork)
       .def("is_behind", &Trace::is_behind)
       .def("evidence",
            [](Trace& trace) {
@@ -127,5 +128,6 @@ PYBIND11_MODULE(_vprof, module) {
   module.def("set_copy_budget", [](int64_t bytes) { copy_policy.set_byte_budget(bytes); });
   module.def("set_repair_budget", [](int64_t bytes) { copy_policy.set_backup_budget(bytes); });
   module.def("set_may_become_rank", [](bool may) { g.may_become_rank = may; });
+  module.def("without_collection", &python_calls::without_collection);
   module.def("disconnect", &python_calls::disconnect);
 }

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_saved_variable_hooks.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <unordered_set>
 
@@ -158,10 +159,11 @@ PyObject* python_context(Node& node) {
              : nullptr;
 }
 
-void share_attributes(const at::Tensor& from, const at::Tensor& to) {
+bool make_alike(const at::Tensor& from, const at::Tensor& to) {
   if (const py::dict attributes = object_of(from).attr("__dict__"); !attributes.empty()) {
     object_of(to).attr("__dict__") = attributes;
   }
+  return THPVariable_CheckExact(object_of(from).ptr());
 }
 
 // torch calls the engine from one small function, whose first argument is those tensors.

@@ -47,8 +47,9 @@ Node* common_source(GraphTask& task, const Node* receiver, uint32_t input, const
 // The `ctx` of a Python Function's node, or null.
 PyObject* python_context(Node& node);
 
-// Makes both tensors have one `__dict__`, if `from` has any attribute. Needs the GIL.
-void share_attributes(const at::Tensor& from, const at::Tensor& to);
+// Makes both tensors have one `__dict__`, if `from` has any attribute. Returns false where it is of a
+// subclass other than Parameter. Needs the GIL.
+bool make_alike(const at::Tensor& from, const at::Tensor& to);
 
 // The tensors that the innermost Python frame of this thread is calling the engine on. Needs the GIL.
 std::vector<at::Tensor> roots_of_backward_call();

@@ -170,9 +170,19 @@ inline PyObject* stored_attribute(PyObject* object, PyObject* name) {
   return value;
 }
 
+// Null without the GIL. Before Python 3.12, that of whichever thread has the GIL.
+inline PyThreadState* current_thread() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return PyThreadState_GetUnchecked();
+#else
+  return _PyThreadState_UncheckedGet();
+#endif
+}
+
 // In a save, this tells a Function's from an operator's: torch lets go of the GIL around each operator.
 inline bool holds_gil() {
-  return PyGILState_Check() != 0;
+  // PyGILState_Check always says yes once there has been a subinterpreter.
+  return current_thread() != nullptr && current_thread() == PyGILState_GetThisThreadState();
 }
 
 // For work that takes the GIL. At exit, Python ends a daemon thread there by unwinding its stack. Our

@@ -285,6 +285,18 @@ bool is_functions_leaf_gradient(Node& node, size_t output);
 // Needs the GIL.
 std::vector<std::string> tensor_attributes_of_leaf(Node& node, size_t output);
 
+// Those in an operator's argument.
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      for_each_tensor(item, visit);
+    }
+  }
+}
+
 // This process's rank in the ProcessGroup that a c10d operator was given.
 int group_rank(const c10::IValue& group);
 

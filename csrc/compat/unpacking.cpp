@@ -42,6 +42,10 @@ std::optional<Edge> edge_when_saved(const SavedVariable& saved, const NodePtr& s
   return accumulates ? Edge(torch::autograd::impl::grad_accumulator(data), 0) : Edge();
 }
 
+bool is_original(const SavedVariable& saved) {
+  return saved.*member(SavedOriginal{});
+}
+
 at::Tensor with_edge(const at::Tensor& values, Edge edge) {
   at::Tensor result(values.unsafeGetTensorImpl()->shallow_copy_and_detach(
       values.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));

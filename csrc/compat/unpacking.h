@@ -13,6 +13,9 @@ torch::autograd::Edge recorded_edge(const c10::TensorImpl& tensor);
 std::optional<torch::autograd::Edge> edge_when_saved(const SavedVariable& saved, const NodePtr& saved_for,
                                                      torch::autograd::Edge recorded);
 
+// Whether autograd keeps the tensor itself, and not an alias of one of the node's own outputs.
+bool is_original(const SavedVariable& saved);
+
 // A new tensor with these values and their version counter, whose gradient goes to the edge.
 at::Tensor with_edge(const at::Tensor& values, torch::autograd::Edge edge);
 

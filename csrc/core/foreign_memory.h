@@ -1,7 +1,7 @@
 // Reading memory that torch does not own, such as that of `from_numpy`, `frombuffer` or a mapping.
 //
 // Its owner can close it under a live save, and the program runs well if backward needs only the shape. So
-// unless the program is writing to such memory at that very moment, we read it through the kernel, which
+// we read it through the kernel, which
 // returns an error where a load would fault. There is no such call for a device's memory, which is not read.
 #pragma once
 

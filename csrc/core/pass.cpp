@@ -6,6 +6,12 @@ namespace vprof {
 
 std::vector<std::shared_ptr<Pass>>& running_passes = *new std::vector<std::shared_ptr<Pass>>;
 
+bool runs_alone(const Pass& pass) {
+  g.lock.check_held();
+  return std::ranges::all_of(running_passes,
+                             [&](const auto& other) { return other->outcome == pass.outcome; });
+}
+
 Site* site_of_finishing_pass() {
   const int task = torch::autograd::get_current_graph_task_id();
   std::lock_guard lock(g.lock);

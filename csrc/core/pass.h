@@ -45,6 +45,9 @@ struct Pass : std::enable_shared_from_this<Pass> {
 // Under the lock, oldest first.
 extern std::vector<std::shared_ptr<Pass>>& running_passes;
 
+// Whether no other thread's backward call is running. Needs the lock, under which a pass begins.
+bool runs_alone(const Pass& pass);
+
 // The backward call whose final callbacks this thread of the engine is running, outside any node. Takes the
 // lock.
 VPROF_RARE Site* site_of_finishing_pass();
@@ -57,8 +60,8 @@ class NodeScope {
  public:
   NodeScope(Running& running, Pass* pass, const GraphTask& task, Node* node)
       : running_(running),
-        outer_(std::exchange(running,
-                             Running{pass, node, nullptr, 0, compat::keeps_graph(task), false, nullptr})) {}
+        outer_(std::exchange(
+            running, Running{pass, node, nullptr, 0, compat::keeps_graph(task), false, nullptr, nullptr})) {}
   NodeScope(const NodeScope&) = delete;
   ~NodeScope() { running_ = outer_; }
 

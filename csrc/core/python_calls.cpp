@@ -115,6 +115,11 @@ py::object call(const char* method, const py::tuple& arguments) {
   return result;
 }
 
+py::object without_collection(const py::object& function) {
+  const PostponedCollection postponed;
+  return function();
+}
+
 void run(const std::function<void()>& task) {
   std::optional<std::string> failure;
   {

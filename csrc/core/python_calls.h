@@ -42,6 +42,9 @@ class Gil {
 // debugger, exceed the recursion limit, or run the program's signal handlers and swallow their exceptions.
 void run(const std::function<void()>& task);
 
+// Needs the GIL. Calls the function, while no thread collects garbage by itself.
+py::object without_collection(const py::object& function);
+
 // Runs a method of the callbacks in that way.
 py::object call(const char* method, const py::tuple& arguments);
 

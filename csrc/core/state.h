@@ -21,6 +21,7 @@ struct Pass;
 struct Save;
 class PythonNodeRun;
 class Recomputation;
+class Restoration;
 
 // A writing operator. These live for ever.
 struct Op : OpName {
@@ -49,8 +50,9 @@ struct Running {
   const Save* checkpoint;  // set once the node has shown itself to be a reentrant checkpoint
   int unpacking;           // inside a saved-tensor unpack hook
   bool keep_graph;
-  bool read_freed;        // see evidence/freed_storages.h
-  PythonNodeRun* python;  // where the node is a Function's or has hooks
+  bool read_freed;           // see evidence/freed_storages.h
+  PythonNodeRun* python;     // where the node is a Function's or has hooks
+  Restoration* restoration;  // with `repair`, while Python may need old values
 
   // The node whose save is being read. Inside an unpack hook there is none: a checkpoint is fetching its
   // inputs.

@@ -92,6 +92,16 @@ bool TensorLayout::congruent(const TensorLayout& other) const {
          std::ranges::equal(dims, other.dims, alike);
 }
 
+bool TensorLayout::covers(const TensorLayout& part) const {
+  const TensorLayout own = *arranged_like(*this);
+  int64_t dense_stride = 1;
+  const bool has_no_gaps = std::all_of(own.dims.rbegin(), own.dims.rend(), [&](const Dim& dim) {
+    return dim.stride == std::exchange(dense_stride, dense_stride * dim.size);
+  });
+  return has_no_gaps ? bytes().begin <= part.bytes().begin && part.bytes().end <= bytes().end
+                     : own == part.arranged_like(part);
+}
+
 uint64_t TensorLayout::hash() const {
   uint64_t hash =
       mix(mix(static_cast<uint64_t>(c10::typeMetaToScalarType(dtype)), 2 * conjugate + negative), offset);

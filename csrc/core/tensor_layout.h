@@ -78,6 +78,8 @@ struct TensorLayout {
   bool same_shape(const TensorLayout& other) const;
   // Whether the two differ in nothing but where they begin.
   bool congruent(const TensorLayout& other) const;
+  // Whether every byte of `part`, in the same storage, is surely one of these.
+  bool covers(const TensorLayout& part) const;
   bool operator==(const TensorLayout&) const = default;
   uint64_t hash() const;
 

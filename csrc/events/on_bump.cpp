@@ -9,6 +9,7 @@
 #include "saves/event_log.h"
 #include "saves/freed_nodes.h"
 #include "saves/repair.h"
+#include "saves/swap.h"
 
 namespace vprof {
 namespace {
@@ -78,6 +79,10 @@ bool log_plain_bump(ThreadState& thread, const c10::TensorImpl& tensor, const vo
 }  // namespace
 
 void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_before, bool seen) {
+  // A bump of its own may announce a kernel's write.
+  if (any_swaps.load(std::memory_order_relaxed) && end_swaps_for_write(tensor)) [[unlikely]] {
+    return;
+  }
   write.version = compat::version_of(tensor);
   if (in_compiled_graph(write.site.get()) && has_saves(compat::counter_of(tensor))) [[unlikely]] {
     add_line_of_write(write, tensor, /*by_version=*/true);

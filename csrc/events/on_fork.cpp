@@ -7,6 +7,7 @@
 #include "evidence/news.h"
 #include "evidence/pending.h"
 #include "saves/hunt.h"
+#include "saves/swap.h"
 
 namespace vprof {
 namespace {
@@ -23,6 +24,7 @@ void start_child() {
   saves_by_counter.clear();
   abandon_comparisons();
   abandon_hunts();
+  abandon_swaps();
   abandon_news();
   python_calls::reset_after_fork();
   g.lock.unlock();

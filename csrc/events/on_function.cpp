@@ -28,12 +28,6 @@ struct FunctionCall {
   std::shared_ptr<Save> waiting;
   std::vector<std::shared_ptr<CheckpointedSave>> outputs;  // of a reentrant checkpoint, by the node's input
   std::vector<OverwrittenInput> overwritten;               // of a compiled graph
-
-  ~FunctionCall() {
-    if (waiting) {
-      shielded([&] { checkpoint_ended(waiting->serial); });
-    }
-  }
 };
 
 std::atomic<const std::type_info*> python_node_type{nullptr};
@@ -149,27 +143,26 @@ const c10::StorageImpl* storage_of_values(const at::Tensor& tensor) {
 struct LastHook final : compat::OwnPostHook {
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
                                             const torch::autograd::variable_list&) override {
-    if (PythonNodeRun* run = this_thread().python) {
-      shielded([&] { run->after_hooks(); });
-    }
-    return outputs;
+    PythonNodeRun* run = this_thread().python;
+    return run ? run->after_hooks(outputs) : outputs;
   }
 };
 
 // The engine goes through a node's hooks without a lock, so they may change only while no other thread's pass
-// can be in that node. A pass begins under the lock.
-void add_last_hook(Node& node, const Pass& pass) {
+// can be in that node. Returns whether the hook is there.
+bool add_last_hook(Node& node, const Pass& pass) {
   auto& hooks = node.post_hooks();
   auto is_last_hook = [](const auto& hook) { return dynamic_cast<LastHook*>(hook.get()) != nullptr; };
   std::lock_guard lock(g.lock);
-  if (std::ranges::all_of(running_passes,
-                          [&](const auto& other) { return other->outcome == pass.outcome; })) {
-    if (const auto known = std::ranges::find_if(hooks, is_last_hook); known == hooks.end()) {
-      hooks.push_back(std::make_unique<LastHook>());
-    } else {
-      std::rotate(known, known + 1, hooks.end());
-    }
+  if (!runs_alone(pass)) {
+    return false;
   }
+  if (const auto known = std::ranges::find_if(hooks, is_last_hook); known == hooks.end()) {
+    hooks.push_back(std::make_unique<LastHook>());
+  } else {
+    std::rotate(known, known + 1, hooks.end());
+  }
+  return true;
 }
 
 }  // namespace
@@ -189,7 +182,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
   if (is_new) {
     note_path(*site);
   }
-  const bool audited = g.auditing && is_audited();
+  const bool audited = g.auditing && (is_audited() || repairing());
   python_calls::Gil gil;
   const auto facts = gil && site ? facts_of_function(context, /*learn=*/audited || options().deep) : nullptr;
   if (auto inputs = gil ? on_graph_end(site.get()) : std::vector<OverwrittenInput>(); !inputs.empty()) {
@@ -206,9 +199,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
     if (is_new) {
       search_for_parameters();
     }
-    call->waiting = make_standalone_save(nullptr, site.get());
-    std::lock_guard lock(g.lock);
-    note_waiting_checkpoint(*call->waiting);
+    call->waiting = make_waiting_save(site.get());
   }
   if (audited || wants_hunt() || options().deep) {
     follow_stash(*call, context, *facts, site.get());
@@ -224,9 +215,12 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
 PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                              const std::vector<at::Tensor>& inputs)
     : thread_(thread), context_(compat::python_context(*thread.node)), shared_(thread, engine, task, inputs) {
+  const bool restores = context_ != nullptr && repairing() && Backup::bytes_held() != 0;
   // A leaf's node has no results, and a hook would alter whether it takes its gradient without a copy.
-  if (shared_.watches_any() && thread.node->num_outputs() != 0) {
-    add_last_hook(*thread.node, *thread.pass);
+  const bool has_hook = (restores || shared_.watches_any()) && thread.node->num_outputs() != 0 &&
+                        add_last_hook(*thread.node, *thread.pass);
+  if (restores) {
+    restoration_.emplace(thread, nullptr).restore_saves(inputs, has_hook);
   }
   if (context_ != nullptr) {
     std::lock_guard lock(g.lock);
@@ -310,8 +304,20 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
   }
 }
 
+std::vector<at::Tensor> PythonNodeRun::after_hooks(std::vector<at::Tensor> results) {
+  std::exception_ptr refusal;
+  shielded([&] { refusal = restoration_ ? restoration_->end(results) : nullptr; });
+  shielded([&] { shared_.check(/*results_are_out=*/false); });
+  if (refusal) {
+    thread_.pass->outcome->conflicted = true;
+    std::rethrow_exception(refusal);
+  }
+  return results;
+}
+
 void PythonNodeRun::finish() {
-  shared_.check();
+  restoration_.reset();
+  shared_.check(/*results_are_out=*/thread_.node->num_outputs() != 0);
   if (call_ && !thread_.keep_graph) {
     forget_function_call(context_);
   }

@@ -2,6 +2,7 @@
 // know.
 #pragma once
 
+#include "events/on_repair.h"
 #include "evidence/shared_gradients.h"
 
 namespace vprof {
@@ -26,7 +27,8 @@ class PythonNodeRun {
   PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                 const std::vector<at::Tensor>& inputs);
   // Neither is called where the node raises. The first is, as a rule, before the engine uses its results.
-  void after_hooks() { shared_.check(); }
+  // It throws PyTorch's error for a conflict whose repair has failed.
+  std::vector<at::Tensor> after_hooks(std::vector<at::Tensor> results);
   void finish();
 
   // The node is calling the engine, on these gradients.
@@ -39,6 +41,7 @@ class PythonNodeRun {
   PyObject* const context_;
   std::shared_ptr<FunctionCall> call_;
   SharedGradients shared_;
+  std::optional<Restoration> restoration_;
   std::vector<const c10::StorageImpl*> input_storages_;  // only ever compared
   bool has_nested_ = false;
 };

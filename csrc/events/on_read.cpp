@@ -1,6 +1,7 @@
 #include "events/on_read.h"
 
 #include "core/blind_spots.h"
+#include "events/on_repair.h"
 #include "evidence/conflicts.h"
 #include "evidence/freed_storages.h"
 #include "evidence/graph_errors.h"
@@ -45,6 +46,28 @@ void check_parts(ThreadState& thread, const SavedVariable& saved, const Save& sa
   }
 }
 
+std::optional<Repair> fetch_in_place(ThreadState& thread, const SavedVariable& saved, Save* save,
+                                     const at::Tensor& tensor) {
+  return thread.restoration && save ? thread.restoration->fetch(saved, *save, tensor) : std::nullopt;
+}
+
+void check_values(ThreadState& thread, const SavedVariable& saved, Save& save, at::Tensor& result) {
+  const auto in_place = fetch_in_place(thread, saved, &save, result);
+  // A recomputation's save of a weight that has its old values was judged when those were put back.
+  if (in_place ? in_place->values.defined()
+               : any_swaps && save.extras && save.extras->checkpoint &&
+                     is_swapped(*result.unsafeGetTensorImpl())) {
+    return;
+  }
+  const Repair repair = in_place      ? *in_place
+                        : repairing() ? repair_silent_change(thread, save, result)
+                                      : Repair();
+  if (!repair.is_repeat) {
+    check_for_silent_change(thread, &saved, save, result, {}, repair);
+  }
+  result = repair.values.defined() ? repair.values : result;
+}
+
 }  // namespace
 
 bool note_plain_read(ThreadState& thread, const SavedVariable& saved, Save* save) {
@@ -62,8 +85,12 @@ bool note_plain_read(ThreadState& thread, const SavedVariable& saved, Save* save
 at::Tensor before_read(ThreadState& thread, const SavedVariable& saved, Save* save,
                        const compat::NodePtr& saved_for) {
   if (is_stale(saved)) [[unlikely]] {
-    const Repair repair = repairing() ? repair_conflict(thread, saved, save, saved_for) : Repair();
+    const auto in_place = fetch_in_place(thread, saved, save, compat::saved_data(saved));
+    const Repair repair = repairing() ? repair_conflict(thread, saved, save, saved_for, in_place) : Repair();
     const bool raises = !repair.values.defined();
+    if (in_place && !raises) {
+      return repair.values;
+    }
     if (raises && thread.pass != nullptr) {
       thread.pass->outcome->conflicted = true;
       thread.pass->outcome->raised_at = &saved;
@@ -96,9 +123,7 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
   } else if (save.extras && !save.extras->parts.empty()) {
     check_parts(thread, saved, save, result);
   } else if (!repaired && may_have_changed(save) && !check_for_freed_storage(thread, saved, save, result)) {
-    const Repair repair = repairing() ? repair_silent_change(thread, save, result) : Repair();
-    check_for_silent_change(thread, &saved, save, result, {}, repair);
-    result = repair.values.defined() ? repair.values : result;
+    check_values(thread, saved, save, result);
   }
   if (save.extras && save.extras->checkpointed) {
     check_twin(thread, save.extras->checkpointed, result);

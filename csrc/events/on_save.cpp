@@ -88,9 +88,12 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
   if (save.site != nullptr && !save.site->has_saved) {
     note_path(*save.site);
   }
-  const auto parts = plain_parts(tensor);
-  if (parts.empty()) {
+  bool is_whole = true;
+  const auto parts = plain_parts(tensor, &is_whole);
+  if (parts.empty() || !is_whole) {
     note_blind_spot(BlindSpot::OpaqueTensor, save.site);
+  }
+  if (parts.empty()) {
     repairing() ? watch_sparse_save(save, tensor) : void();
   } else if (save.storage() == nullptr) {
     follow_parts(save, parts);

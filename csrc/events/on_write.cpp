@@ -9,6 +9,7 @@
 #include "saves/event_log.h"
 #include "saves/recomputation.h"
 #include "saves/repair.h"
+#include "saves/swap.h"
 
 namespace vprof {
 namespace {
@@ -23,7 +24,7 @@ VPROF_HOT bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor) {
     return false;
   }
   std::lock_guard lock(g.lock);
-  return checkpoints_wait.load(std::memory_order_relaxed) ||
+  return checkpoints_wait.load(std::memory_order_relaxed) || any_swaps.load(std::memory_order_relaxed) ||
          saves_by_storage.contains(compat::storage_of(tensor).unsafeGetStorageImpl());
 }
 
@@ -51,6 +52,9 @@ void Write::touch_saves(Target& target, const Selection* selection) {
   const c10::StorageImpl* storage = plain_storage(tensor);
   if (storage == nullptr) {
     return repairing() ? back_up_for_write(tensor, &op_, {}) : void();
+  }
+  if (any_swaps.load(std::memory_order_relaxed) && end_swaps_for_write(tensor)) [[unlikely]] {
+    return;
   }
   const TensorLayout layout(tensor);
   auto is_freed = [](const Save& save) { return save.extras && save.extras->displaced == Displaced::Freed; };

@@ -159,6 +159,7 @@ void Evidence::set_write(const Moment& blamed, const std::vector<Moment>& writes
 void Evidence::set_repair(const Repair& repair) {
   if (repair.values.defined()) {
     repair_bytes = repair.bytes;
+    held = repair.held;
     unrepaired = nullptr;
   } else if (repair.obstacle != nullptr) {
     unrepaired = repair.obstacle;
@@ -184,6 +185,16 @@ void name_subject(Evidence& evidence, bool search) {
   }
 }
 
+void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome) {
+  std::list<Evidence> waiting;
+  {
+    std::lock_guard lock(g.lock);
+    held.outcome = outcome;
+    waiting.swap(held.waiting);
+  }
+  std::ranges::for_each(waiting, record_evidence);
+}
+
 uint64_t record_evidence(Evidence& evidence) {
   open_files(true);
   name_subject(evidence, true);
@@ -191,6 +202,18 @@ uint64_t record_evidence(Evidence& evidence) {
   if (const Pass* pass = evidence.pass.get();
       pass && pass->checkpoint && !evidence.checkpoint && evidence.saved.time > pass->outer->call.time) {
     evidence.checkpoint = pass->checkpoint;
+  }
+  if (evidence.held) {
+    std::lock_guard lock(g.lock);
+    const auto& outcome = evidence.held->outcome;
+    if (!outcome || !outcome->is_used) {
+      outcome ? void() : evidence.held->waiting.push_back(evidence);
+      return key_of(evidence);
+    }
+    if ((evidence.unrepaired = outcome->obstacle)) {
+      evidence.repair_bytes.reset();
+      evidence.raised = outcome->raised;
+    }
   }
   const uint64_t key = key_of(evidence);
   for (const auto& [trace, step] : evidence.steps) {

@@ -1,6 +1,8 @@
 // Evidence: the save, the write and the read of something that went wrong. Python decides what it means.
 #pragma once
 
+#include <list>
+
 #include "core/pass.h"
 #include "saves/pool.h"
 #include "saves/repair.h"
@@ -58,6 +60,8 @@ struct Evidence {
   std::optional<int64_t> repair_bytes;
   const char* unrepaired = repairing() ? obstacle::kUnsupported : nullptr;
 
+  std::shared_ptr<HeldEvidence> held;
+
   // For a NaN, what tells a fault from the habits of mixed-precision training.
   struct Gradients {
     double loss_scale = 0;
@@ -82,6 +86,18 @@ struct Evidence {
   TraceSteps steps;
   std::shared_ptr<Pass> pass;
 };
+
+// Evidence of a repair whose outcome is not known yet; see events/on_repair.h. Under the lock.
+struct HeldEvidence {
+  struct Outcome {
+    bool is_used;
+    const char* obstacle;
+    bool raised;
+  };
+  std::optional<Outcome> outcome;
+  std::list<Evidence> waiting;
+};
+void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome);
 
 // Looks up the name of the evidence's tensor. With `search`, and for evidence that is new, it first searches
 // the process for models again. May take the GIL.

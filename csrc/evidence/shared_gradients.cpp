@@ -37,12 +37,7 @@ bool may_overlap(const at::Tensor& one, const at::Tensor& other) {
 // Whether a change anywhere in `part` is sure to be one in `whole`.
 bool holds(const at::Tensor& whole, const at::Tensor& part) {
   const auto outer = layout_of(whole), inner = layout_of(part);
-  if (!outer || !inner) {
-    return whole.is_same(part);
-  }
-  return outer->arranged_like(*outer) == inner->arranged_like(*inner) ||
-         (whole.is_non_overlapping_and_dense() && outer->bytes().begin <= inner->bytes().begin &&
-          inner->bytes().end <= outer->bytes().end);
+  return outer && inner ? outer->covers(*inner) : whole.is_same(part);
 }
 
 }  // namespace
@@ -102,6 +97,8 @@ std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std:
   if (with_leaves_) {
     std::ranges::move(compat::gradients_accumulated(task_, is_shared), std::back_inserter(found));
     count += compat::node_count(task_);
+    std::erase_if(
+        found, [&](const auto& each) { return each.is_accumulated && each.receiver.get() == thread_.node; });
   }
   looks += count;
   return found;
@@ -122,13 +119,13 @@ void SharedGradients::release_leaves() {
   std::erase_if(watched_, [](const Watched& each) { return each.waiting.is_accumulated; });
 }
 
-void SharedGradients::check() {
+void SharedGradients::check(bool results_are_out) {
   for (Watched& each : std::exchange(watched_, {})) {
-    may_have_changed(*each.save) ? check(each) : void();
+    may_have_changed(*each.save) ? check(each, results_are_out) : void();
   }
 }
 
-void SharedGradients::check(Watched& watched) {
+void SharedGradients::check(Watched& watched, bool results_are_out) {
   auto& [waiting, is_own, values, save] = watched;
   const auto history = history_of(*save);
   if (is_own) {
@@ -136,7 +133,8 @@ void SharedGradients::check(Watched& watched) {
     if (!history && !options().deep && values.is_cpu() && !(sample && sample->differs(values.storage()))) {
       return;
     }
-    const auto others = search({&waiting.gradient, 1}, /*is_needed=*/true);
+    // The node's own results would be taken for another branch's gradient.
+    const auto others = results_are_out ? std::nullopt : search({&waiting.gradient, 1}, /*is_needed=*/true);
     if (others && others->empty()) {
       return;
     }

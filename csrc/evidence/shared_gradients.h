@@ -7,7 +7,8 @@
 // returned. On audited steps that goes for a leaf's `.grad` too, which may be such a view.
 //
 // The engine adds a gradient in place only into a tensor that nobody else holds. So the check runs in a hook
-// after the node, and lets go of everything before the engine passes the node's results on.
+// after the node, and lets go of everything before the engine passes the node's results on. That hook
+// cannot be added beside another thread's pass, and the check then follows the engine.
 //
 // To find those gradients takes a look at all that wait, and after a `stack` of thousands that would take
 // quadratic time. So these searches have a budget. Without one, the node's own gradient is followed instead,
@@ -28,7 +29,7 @@ class SharedGradients {
   // The node runs a pass of its own, which may rightly add to a leaf's `.grad`.
   void release_leaves();
   // After the node. A second call does nothing.
-  void check();
+  void check(bool results_are_out);
 
  private:
   struct Watched {
@@ -40,7 +41,7 @@ class SharedGradients {
 
   std::optional<std::vector<compat::WaitingGradient>> search(std::span<const at::Tensor> own, bool is_needed);
   void watch(const compat::WaitingGradient& waiting, bool is_own);
-  void check(Watched& watched);
+  void check(Watched& watched, bool results_are_out);
 
   ThreadState& thread_;
   compat::Engine& engine_;

@@ -1,6 +1,7 @@
 // Replacements for autograd's own functions. Each first tests whether there is anything to record, and always
 // calls the original. Only the original may throw, so all of our work runs inside shielded(). The
 // exception is tell_news(), which raises where the program has asked for that.
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -71,6 +72,10 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     }
     const auto checkpoint = save->extras->checkpointed->checkpoint;
     const Recomputation recomputation(thread, checkpoint);
+    std::optional<Restoration> restoration;
+    if (repairing() && thread.pass != nullptr && Backup::bytes_held() != 0) {
+      shielded([&] { restoration.emplace(thread, checkpoint.get()); });
+    }
     try {
       return original<unpack_save>(self, std::move(saved_for));
     } catch (const std::exception&) {
@@ -260,6 +265,9 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
   [[gnu::noinline]] static void run_python(ThreadState& thread, Engine* self, Task task, Node* node,
                                            Rest... rest) {
     const compat::InputBuffer& inputs = std::get<0>(std::tie(rest...));
+    // The engine selects the node's stream only inside the call, and our kernels before and after need it
+    // too.
+    const c10::OptionalStreamGuard stream(node->stream());
     std::optional<PythonNodeRun> run;
     shielded([&] { thread.python = &run.emplace(thread, *self, *task, inputs.buffer); });
     const auto forget = c10::make_scope_exit([&] { thread.python = nullptr, thread.checkpoint = nullptr; });
@@ -347,7 +355,7 @@ void hook_autograd() {
       redirect<resize_other_storage>(symbols::kResizeBytesOther, false),
 #ifdef VPROF_CHECKED
       redirect_python<PyGILState_Ensure>("PyGILState_Ensure"),
-      redirect_python<_PyThreadState_UncheckedGet>(symbols::kCurrentPythonThread),
+      redirect_python<python::current_thread>(symbols::kCurrentPythonThread),
 #endif
   };
   patch_new_libraries(redirects);

@@ -55,17 +55,6 @@ unsigned quirks_of(const std::string& name) {
   return row != std::end(kExceptions) ? row->quirks : 0;
 }
 
-template <typename Visit>
-void for_each_tensor(const c10::IValue& value, Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) {
-      for_each_tensor(item, visit);
-    }
-  }
-}
-
 }  // namespace
 
 Writer* Writer::describe(const c10::OperatorHandle& handle) {
@@ -131,7 +120,7 @@ void Writer::add_targets(Write& write, c10::ArrayRef<c10::IValue> arguments,
       }
       write.add(impl, selection ? &selection : nullptr);
     };
-    for_each_tensor(arguments[argument.index], add);
+    compat::for_each_tensor(arguments[argument.index], add);
   }
   if (writes_own_saves_) {
     this_thread().older_saves = g.last_serial.load(std::memory_order_relaxed);

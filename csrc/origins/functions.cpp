@@ -19,7 +19,6 @@ std::shared_ptr<FunctionFacts> facts_of_function(PyObject* context, bool learn) 
     for (py::handle name : found[2]) {
       facts->maybe_read.push_back(name.cast<std::string>());
     }
-    facts->sets_gradient = found[3].cast<bool>();
     info->function = std::move(facts);
   }
   return info->function;

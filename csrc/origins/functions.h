@@ -9,7 +9,6 @@ namespace vprof {
 struct FunctionFacts {
   // Its backward calls again what its forward returned the result of, as a reentrant checkpoint does.
   bool repeats_forward = false;
-  bool sets_gradient = false;  // its backward assigns to some tensor's `.grad`
   // An attribute of `ctx` whose values backward uses, provided that these inputs need a gradient.
   struct Read {
     std::string attribute;

@@ -19,7 +19,8 @@ struct ObjectInfo {
   std::optional<ModuleLabel> label;
   bool has_run = false;                                   // as the outermost module
   std::optional<std::vector<std::string>> inner_tensors;  // of a tensor subclass; see wrappers.h
-  std::shared_ptr<FunctionFacts> function;                // of the class of a Function's `ctx`
+  bool has_other_tensors = false;
+  std::shared_ptr<FunctionFacts> function;  // of the class of a Function's `ctx`
 };
 
 // Needs the GIL. The object's death will be counted in g.object_deaths.

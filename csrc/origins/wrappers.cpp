@@ -12,7 +12,7 @@ bool is_subclass(const at::Tensor& tensor) {
 }
 
 // The names are asked for once for each class, so that no Python code runs at a save.
-void add_parts(const at::Tensor& tensor, int depth, c10::SmallVector<at::Tensor, 2>& parts) {
+void add_parts(const at::Tensor& tensor, int depth, c10::SmallVector<at::Tensor, 2>& parts, bool* is_whole) {
   if (plain_storage(*tensor.unsafeGetTensorImpl())) {
     return parts.push_back(tensor);
   }
@@ -24,32 +24,37 @@ void add_parts(const at::Tensor& tensor, int depth, c10::SmallVector<at::Tensor,
   const auto info = info_of(reinterpret_cast<PyObject*>(Py_TYPE(wrapper.ptr())));
   if (!info->inner_tensors) {
     std::vector<std::string> names;
-    for (py::handle name : python_calls::call("name_inner_tensors", py::make_tuple(wrapper))) {
+    const py::tuple found = python_calls::call("name_inner_tensors", py::make_tuple(wrapper));
+    info->has_other_tensors = !found[1].cast<bool>();
+    for (py::handle name : found[0]) {
       names.push_back(name.cast<std::string>());
     }
     if (!info->inner_tensors) {  // another thread may have been here meanwhile
       info->inner_tensors = std::move(names);
     }
   }
+  if (is_whole != nullptr && info->has_other_tensors) {
+    *is_whole = false;
+  }
   for (const std::string& name : *info->inner_tensors) {
     const auto value =
         py::reinterpret_steal<py::object>(python::stored_attribute(wrapper.ptr(), py::str(name).ptr()));
     if (const at::Tensor* inner = value ? compat::tensor_of(value.ptr()) : nullptr;
         inner && inner->defined()) {
-      add_parts(*inner, depth + 1, parts);
+      add_parts(*inner, depth + 1, parts, is_whole);
     }
   }
 }
 
 }  // namespace
 
-c10::SmallVector<at::Tensor, 2> plain_parts(const at::Tensor& tensor) {
+c10::SmallVector<at::Tensor, 2> plain_parts(const at::Tensor& tensor, bool* is_whole) {
   c10::SmallVector<at::Tensor, 2> parts;
   if (tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl())) {
     parts.push_back(tensor);
   } else if (tensor.defined() && is_subclass(tensor)) {
     if (python_calls::Gil gil; gil) {
-      add_parts(tensor, 0, parts);
+      add_parts(tensor, 0, parts, is_whole);
     }
   }
   return parts;

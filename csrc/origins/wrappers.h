@@ -7,7 +7,8 @@
 namespace vprof {
 
 // The plain tensors that hold this one's values: itself, or those inside a wrapper. Empty where they are out
-// of reach. May take the GIL.
-c10::SmallVector<at::Tensor, 2> plain_parts(const at::Tensor& tensor);
+// of reach. May take the GIL. It clears `is_whole` where a wrapper has tensors that are not known to be
+// parts.
+c10::SmallVector<at::Tensor, 2> plain_parts(const at::Tensor& tensor, bool* is_whole = nullptr);
 
 }  // namespace vprof

@@ -5,6 +5,7 @@
 #include "origins/sites.h"
 #include "saves/hunt.h"
 #include "saves/pool.h"
+#include "saves/repair.h"
 
 namespace vprof {
 namespace {
@@ -37,7 +38,7 @@ struct Update {
 } last_update;
 
 void publish() {
-  g.auditing = schedule.is_due() || wants_hunt();
+  g.auditing = schedule.is_due() || wants_hunt() || repairing();
 }
 
 }  // namespace
@@ -54,6 +55,7 @@ void restart_audits() {
 void set_longest_audit_gap(uint64_t steps) {
   std::lock_guard lock(g.lock);
   longest_gap = std::max<uint64_t>(1, steps);
+  publish();
 }
 
 void end_audit_step() {
@@ -101,8 +103,13 @@ std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* 
 }
 
 void audit_save(Save& save, const c10::TensorImpl& tensor) {
-  const bool audited = is_audited(), hunted = is_hunted(save);
+  // On the CPU a comparison costs next to nothing, so the samples that a repair needs are audits too.
+  const bool audited = is_audited() || (repairing() && tensor.is_cpu() && options().audit_cpu);
+  const bool hunted = is_hunted(save);
   const auto sample = audited || hunted ? audit_sample(tensor, save.site) : nullptr;
+  if (repairing() && !save.standalone) {
+    prepare_check_of_backup(save, tensor, sample != nullptr);
+  }
   if (!sample) {
     return;
   }

@@ -36,7 +36,7 @@ at::Tensor copy_elements(const TensorLayout& from, const c10::Storage& storage, 
   const auto options = at::TensorOptions(storage.device()).dtype(at::kByte);
   const c10::Storage memory = at::empty({std::max<int64_t>(1, to.bytes().end)}, options).storage();
   if (to.elements() != 0) {
-    to.arranged_like(to)->view(memory).copy_(from.arranged_like(to)->view(storage));
+    to.arranged_like(to)->view(memory).copy_(readable(from.arranged_like(to)->view(storage)));
   }
   return to.view(memory);
 }

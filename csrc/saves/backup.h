@@ -30,6 +30,7 @@ class Backup final : public Evictable, public std::enable_shared_from_this<Backu
   // scratch memory, so only the last reader gets the backup's own. Undefined where there is no copy.
   at::Tensor restore(bool is_last_reader);
 
+  c10::Device device() const { return device_; }
   int64_t bytes() const { return bytes_; }
   void try_evict() override;
 

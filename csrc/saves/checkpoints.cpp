@@ -32,16 +32,25 @@ void drop_guards_beyond(size_t count, std::unique_lock<SpinLock>& lock) {
   }
 }
 
-}  // namespace
-
-std::atomic<bool> checkpoints_wait{false};
-
 void note_waiting_checkpoint(Save& save) {
   g.lock.check_held();
   save.counted_checkpoint = true;
   save.unusual = true;
   waiting_serials.insert(save.serial);
   checkpoints_wait = true;
+}
+
+}  // namespace
+
+std::atomic<bool> checkpoints_wait{false};
+
+std::shared_ptr<Save> make_waiting_save(Site* site) {
+  const auto save = make_standalone_save(nullptr, site);
+  {
+    std::lock_guard lock(g.lock);
+    note_waiting_checkpoint(*save);
+  }
+  return {save.get(), [save](Save* dead) { shielded([&] { checkpoint_ended(dead->serial); }); }};
 }
 
 void note_checkpoint_save(Save& save, const Save* recomputing) {

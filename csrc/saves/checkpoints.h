@@ -17,12 +17,13 @@ namespace vprof {
 extern std::atomic<bool> checkpoints_wait;  // written under the lock
 
 // These need the lock.
-VPROF_RARE void note_waiting_checkpoint(Save& save);  // `save` is one of its inputs, or stands for them
 VPROF_RARE void note_checkpoint_save(Save& save, const Save* recomputing);
 VPROF_RARE void claim_guard(Save& save, const Save& recomputing);
 VPROF_RARE void add_parameter_guard(const c10::TensorImpl& written, const TensorLayout& layout);
 
 // These take the lock.
+// A checkpoint that has no saved inputs of torch's own waits for as long as this lives.
+std::shared_ptr<Save> make_waiting_save(Site* site);
 VPROF_RARE void checkpoint_ended(std::optional<uint64_t> serial);  // of its save; none for all
 void trim_parameter_guards();
 

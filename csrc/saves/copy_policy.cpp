@@ -2,6 +2,7 @@
 
 #include "compat/memory.h"
 #include "saves/backup.h"
+#include "saves/repair.h"
 #include "saves/sample.h"
 
 namespace vprof {
@@ -25,6 +26,7 @@ constexpr int64_t kTemporaryBytesEach = 40;
 constexpr int64_t kSmallestPart = kMiB;
 
 constexpr int64_t kBytesOfSamples = 12 * kMiB;
+constexpr int64_t kBytesOfSamplesForRepair = 256 * kMiB;
 constexpr int64_t kLargestSample = 4096;  // elements
 constexpr int64_t kSmallestSample = 64;
 
@@ -222,7 +224,8 @@ void CopyPolicy::charge_pass(Claim& claim, c10::Device device, int64_t elements)
 CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, int64_t elements,
                                                  int64_t bytes_each) {
   const c10::Device device = storage.device();
-  const int64_t limit = std::min(byte_budget_.load(), kBytesOfSamples);
+  const int64_t limit =
+      repairing() ? kBytesOfSamplesForRepair : std::min(byte_budget_.load(), kBytesOfSamples);
   while (Sample::bytes_held() > limit / 2 && evict_one(samples_, Priority::Spare, nullptr)) {
   }
   // Samples shrink as their memory fills, so that the last layers of a deep model still get some.
@@ -235,10 +238,10 @@ CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, in
   const bool has_room = room > 2 * granted * bytes_each &&
                         (Sample::bytes_held() < kMiB || Sample::bytes_held() < memory_limit(device));
   std::lock_guard lock(g.lock);
-  if (!has_room || cost > time_for(Priority::Spare)) {
+  if (!has_room || (!repairing() && cost > time_for(Priority::Spare))) {
     return {};
   }
-  credit_ -= cost;
+  credit_ -= repairing() ? 0 : cost;
   return {granted, steps_};
 }
 

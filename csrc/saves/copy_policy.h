@@ -79,7 +79,7 @@ class CopyPolicy {
     uint32_t turn;
   };
   // Samples are spare work, and have memory of their own, so that they never cost an overwritten save its
-  // copy.
+  // copy. With `repair` they are never refused for their time.
   SampleGrant grant_sample(const c10::Storage& storage, int64_t elements, int64_t bytes_each);
 
   // For a repair, which the program has asked for. It is never refused for its time, and has memory of its

@@ -84,7 +84,7 @@ void HitHistories::add(Trace* trace, Save& save, const Moment& write) {
   if (save.history && save.history->state() == State::Abandoned) {
     return awaits_backup(save) ? void() : unlink(save);
   }
-  if (save.history && save.history->state() == State::BumpsOnly) {
+  if (save.history && save.history->state() == State::BumpsOnly && !serves_recomputation(save)) {
     saves_by_storage.erase(save);
     saves_by_counter.set_aside(save);
   }

@@ -3,6 +3,8 @@
 #include "origins/collectives.h"
 #include "origins/weak_cache.h"
 #include "origins/wrappers.h"
+#include "saves/checkpoints.h"
+#include "saves/repair.h"
 
 namespace vprof {
 namespace {
@@ -11,8 +13,9 @@ namespace {
 auto& checkpoints_by_call = *new std::unordered_map<const PyObject*, std::shared_ptr<Checkpoint>>;
 
 void forget_call(const PyObject* call) {
-  std::lock_guard lock(g.lock);
-  checkpoints_by_call.erase(call);
+  std::unique_lock lock(g.lock);
+  const auto dead = checkpoints_by_call.extract(call);
+  lock.unlock();  // its death takes the lock
 }
 
 // Kernels that add atomically differ from run to run in the last bit. Each later rounding to a coarser format
@@ -53,6 +56,26 @@ std::vector<std::shared_ptr<CheckpointedSave>> Checkpoint::live_saves() {
   return live;
 }
 
+void Checkpoint::note_restored(const c10::StorageImpl* storage) {
+  std::lock_guard lock(mutex);
+  std::ranges::count(restored, storage) == 0 ? restored.push_back(storage) : void();
+}
+
+void Checkpoint::forget_restored() {
+  std::lock_guard lock(mutex);
+  restored.clear();
+}
+
+bool Checkpoint::was_restored(const c10::StorageImpl* storage) {
+  std::lock_guard lock(mutex);
+  return std::ranges::count(restored, storage) != 0;
+}
+
+bool Checkpoint::has_save_in(const c10::StorageImpl* storage) {
+  return std::ranges::any_of(live_saves(),
+                             [&](const auto& save) { return save && save->storage.address() == storage; });
+}
+
 std::shared_ptr<Checkpoint> checkpoint_of_call(PyObject* call) {
   {
     std::lock_guard lock(g.lock);
@@ -65,9 +88,10 @@ std::shared_ptr<Checkpoint> checkpoint_of_call(PyObject* call) {
     return nullptr;
   }
   when_dead(call, forget_call);
-  auto checkpoint = std::make_shared<Checkpoint>();
+  const auto checkpoint = std::make_shared<Checkpoint>();
+  checkpoint->waiting = repairing() ? make_waiting_save(nullptr) : nullptr;
   std::lock_guard lock(g.lock);
-  return checkpoints_by_call.try_emplace(call, std::move(checkpoint)).first->second;
+  return checkpoints_by_call.try_emplace(call, checkpoint).first->second;
 }
 
 void look_for_padding(Checkpoint& checkpoint, const at::Tensor& tensor) {
@@ -89,6 +113,7 @@ std::shared_ptr<CheckpointedSave> add_to_checkpoint(const std::shared_ptr<Checkp
   std::lock_guard lock(checkpoint->mutex);
   save->meaningful = meaningful && !checkpoint->has_padding;
   checkpoint->saves.push_back(save);
+  checkpoint->last_serial = g.last_serial.load();
   checkpoint->rounding = std::max(checkpoint->rounding, values.defined() ? rounding_of(values) : 0);
   return save;
 }

@@ -5,8 +5,8 @@
 #include "compat/unpacking.h"
 #include "core/pass.h"
 #include "core/python_calls.h"
-#include "origins/functions.h"
 #include "saves/fingerprint.h"
+#include "saves/recomputation.h"
 #include "saves/sample.h"
 
 namespace vprof {
@@ -20,12 +20,16 @@ struct RepairRecord {
   uint32_t version;  // up to which every bump is accounted for
   std::shared_ptr<Backup> backup = nullptr;
   const char* obstacle = nullptr;
+  // Of the write that the backup was made for.
+  uint64_t older_saves = 0;
+  uint32_t thread = 0;
+  bool is_repeat = false;  // it was the end of a swap
 };
 
 namespace {
 
-// The keys of the sites whose saves a raw writer has changed before their backup. Under g.lock.
-auto& spoiled_sites = *new ska::flat_hash_set<uint64_t>;
+// The keys of the sites whose saves have had a backup. Under g.lock.
+auto& repaired_sites = *new ska::flat_hash_set<uint64_t>;
 
 // Needs the lock, which keeps the SavedVariable from letting go of its tensor. Null under hooks.
 const c10::TensorImpl* tensor_of(const Save& save) {
@@ -35,14 +39,14 @@ const c10::TensorImpl* tensor_of(const Save& save) {
 // What rules a repair out whatever is written. Needs the lock.
 const char* standing_obstacle(const Save& save) {
   const SaveExtras* extras = save.extras.get();
-  if (save.standalone || save.is_guard) {
+  if (save.standalone && !(extras && extras->copy_of)) {
     return obstacle::kUnsupported;
   }
   if (save.serial < repairs_from.load(std::memory_order_relaxed)) {
     return obstacle::kSavedEarlier;
   }
-  // All that was recomputed from a changed tensor is wrong too, so putting one save right would not do.
-  if (save.replay || (extras && (extras->checkpointed || extras->guard_history))) {
+  // All that was recomputed from a changed tensor is wrong too, so putting this save right would not do.
+  if (save.replay || (extras && extras->checkpoint)) {
     return obstacle::kRecomputation;
   }
   if (save.exempt) {
@@ -86,13 +90,23 @@ bool lies_elsewhere(const Save& save, const c10::StorageImpl* written) {
   return first + own->nbytes() <= second || second + written->nbytes() <= first;
 }
 
+bool is_for_recomputation(const Save& save) {
+  return save.is_guard || (save.extras && save.extras->checkpointed);
+}
+
+bool runs_in_checkpoint(const Site* site) {
+  return site &&
+         std::ranges::any_of(site->frames, [](const auto& frame) { return frame->flags & kInCheckpoint; });
+}
+
 // The backups that one write needs. They are chosen under the lock and filled after it.
 class Backups {
  public:
   Backups(const c10::TensorImpl& target, const Moment& write)
       : storage_(compat::storage_of(target)),
         device_(compat::device_of(target).value_or(c10::kCPU)),
-        write_(write) {}
+        write_(write),
+        is_activation_(compat::recorded_edge(target).function != nullptr) {}
 
   // `choose` calls its argument with each save that is to be copied.
   template <typename Choose>
@@ -124,6 +138,10 @@ class Backups {
       auto& alike = made_[is_sparse ? save.serial : save.layout.hash()];
       alike = alike ? alike : std::make_shared<Backup>(is_sparse ? TensorLayout() : save.layout, device_);
       record->backup = alike;
+      record->older_saves = g.last_serial;
+      record->thread = this_thread().number;
+      record->is_repeat = write_.time == 0 && !is_sparse;
+      repaired_sites.insert(save.site ? save.site->key : 0);
     }
     chosen_.emplace_back(record->backup, is_sparse ? compat::shared(*tensor_of(save)) : at::Tensor());
   }
@@ -136,71 +154,85 @@ class Backups {
     if (save.storage() != nullptr && save.storage() != storage_.unsafeGetStorageImpl()) {
       return obstacle::kDisplaced;
     }
+    if (storage_ && is_foreign(storage_) && !device_.is_cpu()) {
+      return obstacle::kOpaqueTensor;
+    }
+    // A recomputation makes its activations anew, and repeats the writes that are part of its function.
+    if (is_for_recomputation(save) && (is_activation_ || runs_in_checkpoint(write_.site.get()))) {
+      return obstacle::kRecomputation;
+    }
     return warms_graph_up(write_, save.device_stream.stream) ? obstacle::kGraphCapture : obstacle_;
   }
 
   const c10::Storage& storage_;
   const c10::Device device_;
   const Moment& write_;
+  const bool is_activation_;
   const char* obstacle_ = nullptr;
   ska::flat_hash_map<uint64_t, std::shared_ptr<Backup>> made_;
   std::vector<std::pair<std::shared_ptr<Backup>, at::Tensor>> chosen_;
 };
 
-// Whether the values differ from what an audit or deep=True kept of the save. This waits for a device.
-bool is_contradicted(const SaveExtras& extras, const Save& save, const at::Tensor& values) {
-  if (save.storage() == nullptr) {
-    return false;
+// Why these may not be the values that were saved, by what the save has kept of those. This waits for a
+// device.
+const char* doubt_about(const at::Tensor& values, const SaveExtras& extras, const Save& save) {
+  if (save.storage() == nullptr || save.is_guard || values.numel() == 0) {
+    return nullptr;
   }
   const TensorLayout layout(*values.unsafeGetTensorImpl());
-  const auto difference =
-      extras.sample ? extras.sample->compare(layout, values.storage()).difference : nullptr;
-  if (difference && difference->wait().values.changed != 0) {
-    return true;
+  const auto& sample = extras.sample ? extras.sample : extras.repair_sample;
+  const Comparison comparison = sample ? sample->compare(layout, values.storage()) : Comparison();
+  if (comparison.difference && comparison.difference->wait().values.changed != 0) {
+    return obstacle::kUnseenWrite;
   }
   const at::Tensor hash =
       extras.fingerprint.defined() ? fingerprint(layout, values.storage(), save.site) : at::Tensor();
+  if (!hash.defined()) {
+    return comparison.state == Comparison::State::Untouched && !extras.copy_of ? obstacle::kUnchecked
+                                                                               : nullptr;
+  }
   const Unobserved unobserved(values.device());
-  return hash.defined() && !hash.equal(extras.fingerprint);
+  return hash.equal(extras.fingerprint) ? nullptr : obstacle::kUnseenWrite;
 }
 
 // One read of a save, with what was known of it at that moment.
 class Reading {
  public:
-  Reading(const ThreadState& thread, Save& save) : save_(save) {
+  explicit Reading(Save& save) : save_(save) {
     std::lock_guard lock(g.lock);
     extras_ = save.extras ? *save.extras : SaveExtras();
     if (const RepairRecord* record = extras_.repair.get()) {
-      is_last_ = record->backup.use_count() == 1 && thread.node != nullptr && !thread.keep_graph;
+      is_only_reader = record->backup.use_count() == 1;
       backup = record->backup;
       version = record->version;
+      is_repeat_ = record->is_repeat;
     }
     obstacle = standing_obstacle(save);
     if (obstacle == nullptr) {
-      const bool is_spoiled = save.site && spoiled_sites.count(save.site->key) != 0;
-      obstacle = !extras_.repair || is_spoiled ? obstacle::kUnseenWrite : extras_.repair->obstacle;
+      obstacle = extras_.repair ? extras_.repair->obstacle : obstacle::kUnseenWrite;
     }
   }
 
   bool is_ignored() const { return extras_.ignored; }
   Edge edge() const { return extras_.repair ? extras_.repair->edge : Edge(); }
 
-  // `intact` serves where there is no backup.
-  Repair hand_over(const at::Tensor& intact, Edge edge) const try {
-    if (backup && compat::may_be_capturing(save_.device_stream.device)) {
+  // `intact` serves where there is no backup. Without `may_share`, the values are not the backup's own.
+  Repair checked_values(const at::Tensor& intact, bool may_share) const try {
+    if (obstacle != nullptr) {
+      return {.obstacle = obstacle};
+    }
+    if (backup && compat::may_be_capturing(backup->device())) {
       return {.obstacle = obstacle::kGraphCapture};
     }
-    const at::Tensor values = backup ? backup->restore(is_last_) : intact;
+    const at::Tensor values = backup ? backup->restore(may_share) : intact;
     if (!values.defined()) {
       return {.obstacle = obstacle::kBudget};
     }
     // A node that fetches a save twice may have used it as scratch memory in between.
-    if (!save_.consumed && is_contradicted(extras_, save_, values)) {
-      std::lock_guard lock(g.lock);
-      spoiled_sites.insert(save_.site ? save_.site->key : 0);
-      return {.obstacle = obstacle::kUnseenWrite};
+    if (const char* doubt = save_.consumed ? nullptr : doubt_about(values, extras_, save_)) {
+      return {.obstacle = doubt};
     }
-    return {compat::with_edge(values, std::move(edge)), backup ? backup->bytes() : 0};
+    return {values, backup ? backup->bytes() : 0, nullptr, is_repeat_};
   } catch (const std::exception&) {
     return {.obstacle = obstacle::kBudget};  // out of memory
   }
@@ -208,27 +240,27 @@ class Reading {
   std::shared_ptr<Backup> backup;
   std::optional<uint32_t> version;
   const char* obstacle;
+  bool is_only_reader = false;
 
  private:
   Save& save_;
   SaveExtras extras_;
-  bool is_last_ = false;
+  bool is_repeat_ = false;
 };
 
-// A Function's backward may use more of a saved tensor than its values: Megatron's adds to
-// `weight.main_grad`. A copy can share such attributes, but not the `.grad` of a leaf.
-Repair standing_in_for(const at::Tensor& tensor, const ThreadState& thread, Repair repair) {
-  const bool is_fetched_by_python = repair.values.defined() && thread.node != nullptr && python::holds_gil();
-  PyObject* context = is_fetched_by_python ? compat::python_context(*thread.node) : nullptr;
-  if (context == nullptr) {
+// What backward gets for `tensor`, which has the right values where there is no backup.
+Repair hand_over(const Reading& reading, const ThreadState& thread, const at::Tensor& tensor, Edge edge) {
+  const bool is_last_reader = reading.is_only_reader && thread.node != nullptr && !thread.keep_graph;
+  Repair repair = reading.checked_values(tensor, is_last_reader);
+  if (!repair.values.defined()) {
     return repair;
   }
-  if (python_calls::Gil gil; gil) {
-    const auto facts = facts_of_function(context, /*learn=*/true);
-    if (facts->sets_gradient && tensor.requires_grad() && !torch::autograd::impl::grad_fn_unsafe(tensor)) {
-      return {.obstacle = obstacle::kUnsupported};
+  repair.values = compat::with_edge(repair.values, std::move(edge));
+  // A checkpoint hands its inputs to the program's code, which may go by their class or their attributes.
+  if (thread.node != nullptr && python::holds_gil()) {
+    if (python_calls::Gil gil; gil && !compat::make_alike(tensor, repair.values)) {
+      return {.obstacle = obstacle::kOpaqueTensor};
     }
-    compat::share_attributes(tensor, repair.values);
   }
   return repair;
 }
@@ -242,9 +274,20 @@ void set_repairing(bool on) {
   }
 }
 
-void forget_spoiled_sites() {
+void forget_repaired_sites() {
   std::lock_guard lock(g.lock);
-  spoiled_sites.clear();
+  repaired_sites.clear();
+}
+
+void prepare_check_of_backup(Save& save, const c10::TensorImpl& tensor, bool has_sample) {
+  auto sample = has_sample ? nullptr : Sample::take(tensor, save.site);
+  std::unique_lock lock(g.lock);
+  extras_of(save).repair_sample.swap(sample);
+  const bool was_repaired = save.site && repaired_sites.count(save.site->key) != 0;
+  lock.unlock();
+  if (!options().deep && (was_repaired || !compat::storage_of(tensor).resizable())) {
+    add_fingerprint(save, tensor);
+  }
 }
 
 void watch_sparse_save(Save& save, const at::Tensor& tensor) {
@@ -257,6 +300,11 @@ void watch_sparse_save(Save& save, const at::Tensor& tensor) {
 bool awaits_backup(const Save& save) {
   const RepairRecord* record = save.extras ? save.extras->repair.get() : nullptr;
   return record && !record->backup && !record->obstacle && standing_obstacle(save) == nullptr;
+}
+
+bool serves_recomputation(const Save& save) {
+  const RepairRecord* record = save.extras ? save.extras->repair.get() : nullptr;
+  return record && record->backup && record->backup->bytes() != 0 && is_for_recomputation(save);
 }
 
 void back_up_for_write(const c10::TensorImpl& target, const Op* op, const Moment& write) {
@@ -279,6 +327,16 @@ void back_up_for_assignment(const c10::TensorImpl& target, const Moment& write) 
   Backups(target, write).make(nullptr, [&](const auto& add) {
     saves_by_storage.for_each_near(plain_storage(target), TensorLayout(target), [&](Save& save) {
       !save.consumed&& save.data == &target ? add(save) : void();
+    });
+  });
+}
+
+void back_up_saves_of_old_values(const c10::TensorImpl& target, uint64_t after) {
+  const TensorLayout layout(target);
+  Backups(target, {}).make(nullptr, [&](const auto& add) {
+    saves_by_storage.for_each_near(plain_storage(target), layout, [&](Save& save) {
+      save.serial > after && !save.consumed && !save.is_guard && overlaps(save.layout, layout) ? add(save)
+                                                                                               : void();
     });
   });
 }
@@ -321,12 +379,15 @@ void account_for_bump(const c10::TensorImpl& tensor, const Moment& write, uint32
 }
 
 Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Save* save,
-                       const compat::NodePtr& saved_for) {
+                       const compat::NodePtr& saved_for, const std::optional<Repair>& in_place) {
   if (save == nullptr) {
     return {.obstacle = obstacle::kSavedEarlier};
   }
   const at::Tensor& data = compat::saved_data(saved);
-  const Reading reading(thread, *save);
+  if (in_place && in_place->obstacle) {
+    return *in_place;
+  }
+  const Reading reading(*save);
   if (reading.is_ignored()) {
     return {data};
   }
@@ -339,12 +400,24 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
     return {.obstacle = obstacle::kUnseenWrite};
   }
   const auto edge = compat::edge_when_saved(saved, saved_for, reading.edge());
-  return edge ? standing_in_for(data, thread, reading.hand_over(data, *edge))
-              : Repair{.obstacle = obstacle::kUnsupported};
+  if (!edge) {
+    return {.obstacle = obstacle::kUnsupported};
+  }
+  if (!in_place && reading.backup) {
+    return hand_over(reading, thread, data, *edge);
+  }
+  // The tensor has the right values. It is given itself, unless a derivative needs its earlier history.
+  Repair repair = in_place ? *in_place : reading.checked_values(data, true);
+  const bool keeps_history = c10::GradMode::is_enabled() ? *edge == torch::autograd::impl::gradient_edge(data)
+                                                         : edge->is_valid() == data.requires_grad();
+  if (repair.values.defined() && !(compat::is_original(saved) && keeps_history)) {
+    repair.values = compat::with_edge(data, *edge);
+  }
+  return repair;
 }
 
 Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Tensor& result) try {
-  const Reading reading(thread, save);
+  const Reading reading(save);
   if (reading.obstacle != nullptr || !reading.backup) {
     return {.obstacle = reading.obstacle ? reading.obstacle : obstacle::kUnseenWrite};
   }
@@ -361,16 +434,87 @@ Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Ten
       !layout.view(result.storage()).defined()) {
     return {.obstacle = obstacle::kDisplaced};
   }
+  if (!was_recomputed_right(save)) {
+    return {.obstacle = obstacle::kRecomputation};
+  }
   // Backward keeps the very tensor where it can, with whatever the program has set on it.
   if (result.is_cpu() && reading.backup->equals(result)) {
     return {.obstacle = obstacle::kUnseenWrite};
   }
   const Edge edge = reading.edge();
-  return standing_in_for(
-      result, thread,
-      reading.hand_over({}, edge.function ? edge : torch::autograd::impl::gradient_edge(result)));
+  return hand_over(reading, thread, result,
+                   edge.function ? edge : torch::autograd::impl::gradient_edge(result));
 } catch (const UnreadableMemory&) {
   return {.obstacle = obstacle::kOpaqueTensor};
+}
+
+bool has_backup(const Save& save) {
+  std::lock_guard lock(g.lock);
+  return save.extras && save.extras->repair && save.extras->repair->backup;
+}
+
+Repair old_values_of(Save& save) {
+  return Reading(save).checked_values({}, /*may_share=*/true);
+}
+
+bool has_concurrent_writer(const Save& save) {
+  const ThreadState& thread = this_thread();
+  std::lock_guard lock(g.lock);
+  const uint32_t writer = save.extras->repair->thread;
+  return writer != thread.number && writer != thread.pass->call.thread;
+}
+
+bool is_saved_otherwise(const Save& save, const c10::Storage& storage) {
+  bool found = false;
+  std::lock_guard lock(g.lock);
+  saves_by_storage.for_each(storage.unsafeGetStorageImpl(),
+                            [&](const Save& other) { found |= other.data != save.data; });
+  return found;
+}
+
+bool is_activation(const SavedVariable& saved, const Save& save) {
+  std::lock_guard lock(g.lock);
+  return !save.hooked && (!compat::is_original(saved) || (save.extras->repair->edge.function && !save.name));
+}
+
+bool was_recomputed_right(const Save& save) {
+  const auto& checkpointed = save.extras->checkpointed;
+  return !checkpointed || checkpointed->checkpoint->was_restored(save.storage());
+}
+
+std::shared_ptr<Save> save_from_forward(const c10::TensorImpl& used, uint64_t first, uint64_t last) {
+  const TensorLayout layout(used);
+  SaveExtras found;
+  TensorLayout whole;
+  {
+    std::lock_guard lock(g.lock);
+    // A parameter's first guard since the forward has all of it, as has a save from the forward or before.
+    const Save* best = nullptr;
+    auto rank = [](const Save& save) { return std::pair(!save.is_guard, save.serial); };
+    saves_by_storage.for_each_near(plain_storage(used), layout, [&](const Save& save) {
+      const RepairRecord* record = save.extras && !save.standalone ? save.extras->repair.get() : nullptr;
+      const bool fits = save.is_guard
+                            ? save.serial > first && save.name->lost_guard <= first
+                            : save.serial <= last && record && record->backup && record->older_saves >= last;
+      best = fits && save.layout.covers(layout) && (!best || rank(save) < rank(*best)) ? &save : best;
+    });
+    if (best == nullptr || !best->extras || !best->extras->repair || !best->extras->repair->backup) {
+      return nullptr;
+    }
+    found.repair = best->extras->repair;
+    found.repair_sample = best->extras->sample ? best->extras->sample : best->extras->repair_sample;
+    found.guard_history = best->history;
+    found.copy_of = best->serial;
+    whole = best->layout;
+  }
+  const at::Tensor view = whole.view(compat::storage_of(used));
+  const auto save = view.defined() ? make_standalone_save(view.unsafeGetTensorImpl(), nullptr) : nullptr;
+  if (save) {
+    std::lock_guard lock(g.lock);
+    saves_by_storage.erase(*save);
+    std::swap(extras_of(*save), found);
+  }
+  return save;
 }
 
 }  // namespace vprof

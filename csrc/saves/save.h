@@ -34,7 +34,10 @@ struct SaveExtras {
   std::optional<Moment> refill;              // the last write since the storage was freed
   std::vector<std::shared_ptr<Save>> parts;  // of a wrapper subclass, in the order of plain_parts()
   std::shared_ptr<CheckpointedSave> checkpointed;
-  std::shared_ptr<RepairRecord> repair;  // see repair.h
+  // See repair.h.
+  std::shared_ptr<RepairRecord> repair;
+  std::shared_ptr<Sample> repair_sample;  // where there is no other; only a backup is compared with it
+  uint64_t copy_of = 0;                   // the serial number of the save that this one stands for
 };
 
 // A write on another thread can give a save its extras while backward looks for them. So the pointer is set

@@ -104,7 +104,7 @@ void Snapshot::copy(const at::Tensor& now, Rows rows, int64_t most, uint32_t tur
     part = part.narrow(dim, 0, std::max<int64_t>(1, most / (part.numel() / part.size(dim))));
   }
   last_use_.block_current_stream();
-  Piece piece{at::empty(part.sizes(), part.options()).copy_(part),
+  Piece piece{at::empty(part.sizes(), part.options()).copy_(readable(part)),
               at::zeros(part.sizes(), part.options().dtype(at::kByte))};
   last_use_.record();
   const auto bytes = static_cast<int64_t>(piece.values.nbytes() + piece.writers.nbytes());

@@ -188,7 +188,8 @@ bool Trace::finish(double seconds) {
 
 void Trace::abandon() {
   closed_ = true;
-  writer_.if_idle([&] { file_.reset(); });
+  std::unique_ptr<TraceFile> file;
+  writer_.if_idle([&] { file.swap(file_); });
 }
 
 std::pair<std::string, bool> Trace::evidence() {

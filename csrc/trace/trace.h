@@ -46,6 +46,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   // These two return whether all has been written; see WriterThread::request.
   bool flush(Urgency urgency, double seconds = 0);
   bool finish(double seconds);
+  void before_fork() { writer_.dismiss(); }
   bool is_behind() { return writer_.is_behind(); }
   // The evidence section as it is or will be in the file, and whether steps count marks.
   std::pair<std::string, bool> evidence();

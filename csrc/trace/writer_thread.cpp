@@ -3,7 +3,7 @@
 #include <signal.h>
 
 #include <atomic>
-#include <thread>
+#include <utility>
 
 #include "trace/clock.h"
 
@@ -58,26 +58,28 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
   if (busy_since_ != 0 || last_served_ == requests_) {
     return;
   }
-  if (std::exchange(has_thread_, true)) {
-    return wanted_.notify_one();
+  if (thread_.joinable()) {
+    return wanted_.notify_all();
   }
   // The program's signals must go to its own threads, and a new thread inherits the mask.
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   try {
-    std::thread([this, owner] {
+    thread_ = std::thread([this, owner] {
       std::unique_lock own(mutex_);
-      while (wanted_.wait_for(own, kIdleBeforeExit, [&] { return last_served_ < requests_; })) {
+      auto is_dismissed = [&] { return thread_.get_id() != std::this_thread::get_id(); };
+      auto has_news = [&] { return is_dismissed() || last_served_ < requests_; };
+      while (wanted_.wait_for(own, kIdleBeforeExit, has_news) && !is_dismissed()) {
         serve(own);
       }
-      has_thread_ = false;
-    }).detach();
+      is_dismissed() ? void() : thread_.detach();
+    });
   } catch (const std::system_error&) {
-    has_thread_ = false;
+    // Handled below.
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (!has_thread_) {
+  if (!thread_.joinable()) {
     serve(lock);  // the process is at its limit of threads
   }
 }
@@ -98,6 +100,16 @@ bool WriterThread::request(const std::shared_ptr<void>& owner, Urgency urgency, 
     spend(began, static_cast<int64_t>(now_ns()));
   }
   return last_served_ >= ticket;
+}
+
+void WriterThread::dismiss() {
+  std::unique_lock lock(mutex_);
+  if (thread_.joinable() && last_served_ == requests_) {
+    std::thread idle = std::move(thread_);
+    wanted_.notify_all();
+    lock.unlock();
+    idle.join();
+  }
 }
 
 bool WriterThread::is_behind() {

@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 namespace vprof {
 
@@ -29,6 +30,8 @@ class WriterThread {
   // `owner` keeps this object alive while the thread runs. With `seconds`, the caller waits so long whatever
   // is left of the allowance. Returns whether the write is done.
   bool request(const std::shared_ptr<void>& owner, Urgency urgency, double seconds = 0);
+  // Ends the thread if it is idle. Python warns of a fork in a process that has several.
+  void dismiss();
   // Whether an urgent request has yet to be served.
   bool is_behind();
   // Runs `work` unless a write may be under way. Never waits, so a forked child may call it.
@@ -45,7 +48,7 @@ class WriterThread {
   uint64_t last_urgent_ = 0;
   uint64_t last_served_ = 0;
   uint64_t busy_since_ = 0;  // 0 while nothing is being written or made
-  bool has_thread_ = false;
+  std::thread thread_;       // it leaves by itself when it has been idle for a while
 };
 
 }  // namespace vprof

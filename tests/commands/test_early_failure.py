@@ -54,6 +54,16 @@ def test_under_a_launcher_of_the_users_own(tmp_path):
     assert failures(tmp_path) == FAILED
 
 
+def test_a_helper_that_fails_is_not_taken_for_its_rank(tmp_path):
+    program = f"""
+        import subprocess, torch
+        assert subprocess.call([{sys.executable!r}, "-c", "import torch, no_such_library"])
+        torch.ones(2, requires_grad=True).exp().sum().backward()
+    """
+    assert not warm.vprof_run(tmp_path, script(tmp_path, program), output="traces").returncode
+    assert failures(tmp_path) == [(0, None, None)]
+
+
 @pytest.mark.parametrize(
     ("ending", "files"), [("open('missing')", 1), ("raise KeyboardInterrupt", 0), ("", 0)]
 )

@@ -87,6 +87,21 @@ def test_the_lines_of_a_compiled_graph_are_checked_too(edited, model, recording)
     assert "never_ran" not in text and ("x.sin()" in text) != edited
 
 
+def test_a_link_that_now_leads_to_an_older_file(tmp_path):
+    for name, text in (("ran", MODEL), ("other", DRAFTS["same size"])):
+        (tmp_path / name).mkdir()
+        script(tmp_path / name, text, "model.py")
+    (tmp_path / "current").symlink_to("ran")
+    program = """
+        import os, torch
+        from current.model import forward
+        os.remove("current"); os.symlink("other", "current")
+        forward(torch.ones(3, requires_grad=True)).sum().backward()
+    """
+    report = vprof(tmp_path, "run", script(tmp_path, program)).stderr
+    assert "model.py:3" in report and "never_ran" not in report
+
+
 def test_the_script_is_quoted_as_it_ran(tmp_path):
     edits = "import pathlib, torch\npathlib.Path(__file__).write_text('never_ran\\n' * 9)\n"
     script(tmp_path, f"{edits}{MODEL}forward(torch.ones(3, requires_grad=True)).sum().backward()")

@@ -57,6 +57,17 @@ def test_memory_that_has_gone_is_a_blind_spot(how, when, option, tmp_path):
     assert not results(recording)["findings"] and "foreign_memory" in blind_spots(recording)
 
 
+@pytest.mark.parametrize("repair", [False, True])
+def test_memory_that_has_gone_can_be_replaced(repair, tmp_path):
+    with torch_vprof.record(tmp_path / "trace.bin", repair=repair) as recording:
+        batch, take_away = mapped(tmp_path)
+        loss = UsesOnlyTheShape.apply(torch.ones(2, requires_grad=True), batch).sum()
+        take_away["protect"]()
+        batch.data = torch.zeros_like(batch)
+        loss.backward()
+    assert not results(recording)["findings"] and "foreign_memory" in blind_spots(recording)
+
+
 @pytest.mark.parametrize("columns", [slice(None), slice(0, 3), slice(0, None, 500)])
 @pytest.mark.parametrize("rows", [5, 3000])
 def test_a_change_in_it_is_found_and_measured(rows, columns, audited):

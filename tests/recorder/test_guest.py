@@ -48,7 +48,16 @@ class ListingWrapper(Wrapper):
         return list(self.names), None
 
 
-@pytest.mark.parametrize("kind", [Wrapper, ListingWrapper])
+class DelegatingWrapper(Wrapper):
+    def __tensor_flatten__(self):
+        calls.append("flatten")
+        return self.payload(), {"accumulator": self.accumulator}
+
+    def payload(self):
+        return ["inner"]
+
+
+@pytest.mark.parametrize("kind", [Wrapper, ListingWrapper, DelegatingWrapper])
 def test_a_wrappers_values_are_found_without_asking_it(kind, recording):
     table = kind(torch.ones(3))
     with recording:
@@ -57,6 +66,7 @@ def test_a_wrappers_values_are_found_without_asking_it(kind, recording):
         table.inner.mul_(2)  # [write]
         loss.backward()
     assert pairs(recording) == {("silent", "saved", "write")} and not calls
+    assert blind_spots(recording) == {"opaque_tensor": 1}  # for the accumulator
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -132,6 +142,10 @@ class Double(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient * 2)
 
 
+class Reverse(Double):
+    backward = staticmethod(lambda ctx, gradient: gradient.neg_())
+
+
 @pytest.mark.parametrize("nan", [False, True])
 @pytest.mark.parametrize("python", ["function", "tensor hook", "node hook"])
 def test_the_engine_still_adds_gradients_in_place(python, nan, tmp_path):
@@ -185,6 +199,31 @@ def test_writes_to_their_own_slices_are_no_finding_there(recording):
     with recording:
         rollout(lambda gradient: gradient.mul_(2))
     assert not results(recording)["findings"] and set(blind_spots(recording)) <= {"crowded_gradient"}
+
+
+@pytest.mark.parametrize("beside_a_pass", [False, True])
+def test_a_gradient_is_not_shared_with_its_own_result(beside_a_pass, recording):
+    inside, done = threading.Event(), threading.Event()
+    other = torch.ones(1, requires_grad=True) * 2
+
+    @other.register_hook
+    def pause(gradient):
+        inside.set()
+        done.wait(60 * beside_a_pass)
+
+    thread = threading.Thread(target=other.backward)
+    leaves = [torch.ones(4, requires_grad=True) for _ in range(300)]
+    for each in leaves:
+        each.register_hook(lambda gradient: gradient.clamp_(-1, 1))
+    with recording:
+        thread.start()
+        inside.wait()
+        torch.cat([*leaves, *(Reverse.apply(leaves[0] * step) for step in range(600))]).pow(
+            2
+        ).sum().backward()
+        done.set()
+        thread.join()
+    assert not results(recording)["findings"]
 
 
 def test_the_search_for_nans_does_not_make_every_node_watch_its_gradient(tmp_path):
@@ -273,6 +312,18 @@ def test_brackets_and_dots_in_strings_and_comments_are_no_nesting(tmp_path):
     )
     (tmp_path / "pyproject.toml").write_text(f"{text}\n[tool.sweep]\nrates = [{'0.1, ' * 100}]")
     assert len(config.of_project(tmp_path).ignore) == 4
+
+
+def test_a_signal_handler_of_torchs_may_still_raise(tmp_path):
+    program = """
+        import functools, signal, socket, torch, torch_vprof
+        from torch.distributed.elastic.multiprocessing.api import _terminate_process_handler
+        signal.signal(signal.SIGTERM, _terminate_process_handler)
+        socket.gethostname = functools.partial(signal.raise_signal, signal.SIGTERM)
+        with torch_vprof.record():
+            pass
+    """
+    assert "SignalException" in warm.python(tmp_path, script(tmp_path, program)).stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

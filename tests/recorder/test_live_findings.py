@@ -233,7 +233,7 @@ def test_strict_spares_other_threads_a_finding_from_before_it_began(tmp_path):
         result = weight.exp()
         result.data.add_(1)
         loss = result.sum()
-    loss.register_hook(lambda gradient: late.start() and None)
+    loss.register_hook(lambda gradient: late.start() and gradient)
     loss.backward()
     with ThreadPoolExecutor(1) as pool:
         healthy = pool.submit(lambda: weight.sin().sum().backward())

@@ -363,22 +363,6 @@ def test_a_wrapper_is_declined(recording):
     assert only_finding(recording)["unrepaired"] == ["opaque_tensor"]
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_weight_that_a_checkpoint_recomputes_with_is_declined(reentrant, recording):
-    def gradient():
-        torch.manual_seed(0)
-        model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), leaf(2, 4)
-        loss = checkpoint(model, x, use_reentrant=reentrant).sum()
-        model[0].weight.data.mul_(2)
-        loss.backward()
-        return x.grad
-
-    plain = gradient()
-    with recording:
-        assert torch.equal(gradient(), plain)
-    assert only_finding(recording)["unrepaired"] == ["recomputation"]
-
-
 def test_a_save_from_before_the_option_is_declined(recording, tmp_path):
     with torch_vprof.record(tmp_path / "outer.bin"):
         result = leaf(4).exp()
@@ -494,6 +478,5 @@ def test_a_function_that_accumulates_by_itself_loses_nothing(function, recording
         result = function.apply(x, weight)
         weight.data.mul_(2)
         result.sum().backward()
-    is_repaired = function is FusedAccumulation
-    assert torch.equal(weight.main_grad if is_repaired else weight.grad, x)
-    assert only_finding(recording)["repaired"] == is_repaired == torch.equal(x.grad, leaf(3))
+    assert torch.equal(weight.main_grad if function is FusedAccumulation else weight.grad, x)
+    assert only_finding(recording)["repaired"] and torch.equal(x.grad, leaf(3))

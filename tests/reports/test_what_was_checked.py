@@ -195,7 +195,7 @@ def test_arguments_stay_out_of_the_trace_and_a_long_name_is_cut(tmp_path, monkey
 
 def test_the_strings_of_a_program_on_the_command_line_stay_out(tmp_path):
     program = (
-        "import torch; key = 'é s3cr3t'  # it's\n"
+        "import torch; key = 'é s3cr3t'  # it's s3cr3t\n"
         'y = torch.ones(2, requires_grad=True).exp(); y.data.add_(len("""s3cr3t""")); y.sum().backward()'
     )
     result = vprof(tmp_path, "run", sys.executable, "-c", program)

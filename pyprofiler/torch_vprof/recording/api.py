@@ -133,7 +133,10 @@ class Recording:
         from torch_vprof.analysis.job.load import load_job
         from torch_vprof.api import Report
 
-        RECORDER.flush(self._settings, wait=True, seconds=PATIENCE_SECONDS)
+        if not RECORDER.flush(self._settings, wait=True, seconds=PATIENCE_SECONDS):
+            raise TraceError(
+                f"{self._settings.path}: the file system does not answer; ask again when it does"
+            )
         output = self._last_output or RECORDER.output(self._settings)
         if failure := (output.failure if output else RECORDER.failure):
             raise TraceError(f"{self._settings.path}: nothing was recorded, because {failure}")

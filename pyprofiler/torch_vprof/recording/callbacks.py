@@ -27,7 +27,7 @@ class Callbacks:
         self.check_rank()
         return models.name_all(modules, parameters)
 
-    def name_inner_tensors(self, wrapper: object) -> list[str]:
+    def name_inner_tensors(self, wrapper: object) -> tuple[list[str], bool]:
         return models.inner_tensor_names(wrapper)
 
     def describe_function(self, context_class: type) -> functions.Facts:

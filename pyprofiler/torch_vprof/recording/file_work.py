@@ -4,7 +4,7 @@ import _thread
 import errno
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 _T = TypeVar("_T")
 
@@ -20,6 +20,10 @@ class Stalled(OSError):
 class FileWork:
     """Make one for each kind of file, since they may lie on different file systems."""
 
+    # Keeps the program's finalizers off the other thread. Until the recorder is loaded, no step waits for us,
+    # and the work is done on the caller's thread.
+    without_collection: ClassVar[Callable[[Callable[[], Any]], Any] | None] = None
+
     def __init__(self) -> None:
         self._overdue: tuple[int, _thread.LockType] | None = None  # a forked child has no such thread
 
@@ -27,6 +31,12 @@ class FileWork:
         """Raise Stalled after two seconds, and at once while such work is still going on."""
         if self._overdue and self._overdue[0] == os.getpid() and self._overdue[1].locked():
             raise Stalled
+        if FileWork.without_collection is None:
+            return work()
+        result: _T = FileWork.without_collection(lambda: self._run_on_a_thread(work))
+        return result
+
+    def _run_on_a_thread(self, work: Callable[[], _T]) -> _T:
         results: list[_T] = []
         errors: list[Exception] = []
         running = _thread.allocate_lock()

@@ -45,6 +45,11 @@ def _folder(path: str) -> str:
 _OURS = _folder(os.path.dirname(os.path.dirname(__file__)))
 _TORCH = _folder(os.path.dirname(torch.__file__))
 _STDLIB = _folder(sysconfig.get_path("stdlib"))
+# Read now, since what the recorder checks must not depend on a file system that may stall later.
+with open(_TORCH + torch_facts.REENTRANT_CHECKPOINT_CALL.path, encoding="utf-8") as _source:
+    _REENTRANT_LINES = {
+        at for at, text in enumerate(_source, 1) if torch_facts.REENTRANT_CHECKPOINT_CALL.text in text
+    }
 
 
 class _Code:
@@ -207,9 +212,7 @@ def origin_of_file(file: str) -> str | None:
 def _flags(code: CodeType, line: int) -> int:
     where = torch_facts.path_in_torch(code.co_filename), code.co_name
     if torch_facts.CHECKPOINT.holds(*where):
-        call = torch_facts.REENTRANT_CHECKPOINT_CALL.text
-        is_reentrant = any(call in text for text in (source_lines(code) or ())[line - 1 : line])
-        return _IN_CHECKPOINT | (_REENTRANT_CHECKPOINT if is_reentrant else 0)
+        return _IN_CHECKPOINT | (_REENTRANT_CHECKPOINT if line in _REENTRANT_LINES else 0)
     if torch_facts.CUSTOM_FUNCTION_APPLY.holds(*where):
         return _APPLIES_FUNCTION
     if any(call.holds(*where) for call in torch_facts.VERSION_INCREMENTS):

@@ -51,7 +51,6 @@ class Facts(NamedTuple):
     repeats_forward: bool = False
     values_read: tuple[tuple[str, tuple[int, ...]], ...] = ()
     maybe_read: tuple[str, ...] = ()
-    sets_gradient: bool = False
 
 
 class _Use(NamedTuple):
@@ -96,7 +95,6 @@ def _read(forward: ast.FunctionDef | None, backward: ast.FunctionDef, kept: set[
         forward is not None and _repeats(forward, backward),
         tuple((name, use.needed_inputs) for name, each in unwritten.items() for use in each - {_UNKNOWN}),
         tuple(sorted(unknown | kept if uses.passes_context_on() else unknown)),
-        any(ast.unparse(target).endswith(".grad") for target, _ in _assignments(backward)),
     )
 
 

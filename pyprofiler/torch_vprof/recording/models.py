@@ -3,7 +3,9 @@
 Naming reads modules' dictionaries and runs none of their code; see stored.py.
 """
 
+import dis
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -18,6 +20,7 @@ Names = tuple[list[tuple[object, bytes, bytes]], list[tuple[object, bytes, bytes
 _WRAPPER_ATTRIBUTES = {attribute.text for attribute in torch_facts.WRAPPER_ATTRIBUTES}
 _WRAPPERS_OF_MODULE = {"DeepSpeedEngine", *(wrapper.text for wrapper in torch_facts.WRAPPERS_OF_MODULE)}
 _LONGEST_NAME = 1024
+_MOST_METHODS = 64
 
 
 def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
@@ -51,22 +54,40 @@ def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
     return list(labels.values()), list(tensors.values())
 
 
-def inner_tensor_names(wrapper: object) -> list[str]:
-    """The attributes in which a subclass such as DTensor may keep its values.
+def inner_tensor_names(wrapper: object) -> tuple[list[str], bool]:
+    """The attributes in which a subclass such as DTensor may keep its values, and whether it has no others.
 
-    `__tensor_flatten__` would tell, but it is the program's code. So these are all the names that it spells
-    out or can look up, and the recorder uses those that hold a tensor.
+    `__tensor_flatten__` would tell, but it is the program's code. So these are all the names that it and its
+    helpers spell out or can look up, and the recorder uses those that hold a tensor.
     """
     names: list[str] = []
-    for method in stored.definitions(type(wrapper), torch_facts.FLATTEN_METHOD.text):
-        if (flatten := stored.function(method)) is None:
-            continue
-        names += _strings(flatten.__code__)
-        for name in flatten.__code__.co_names:
-            if name in ("__dict__", "vars"):
-                names += [key for key, _ in stored.items(stored.namespace(wrapper))]
-            names += _strings((stored.attribute(wrapper, name), dict.get(flatten.__globals__, name)))
-    return [name for name in dict.fromkeys(names) if name.isidentifier()]
+    held = dict(stored.items(stored.namespace(wrapper)))
+    methods = [torch_facts.FLATTEN_METHOD.text]
+    for method in islice(methods, _MOST_METHODS):
+        for function in filter(None, map(stored.function, stored.definitions(type(wrapper), method))):
+            names += _listed_strings(function.__code__)
+            for name in function.__code__.co_names:
+                names += list(held) if name in ("__dict__", "vars") else []
+                names += _strings((stored.attribute(wrapper, name), dict.get(function.__globals__, name)))
+                methods += [] if name in methods or hasattr(torch.Tensor, name) else [name]
+    # Trainers keep gradients of their own on a parameter, such as `main_grad`.
+    others = [
+        name for name, value in held.items() if issubclass(type(value), torch.Tensor) and "grad" not in name
+    ]
+    return [name for name in dict.fromkeys(names) if name.isidentifier()], set(others) <= set(names)
+
+
+def _listed_strings(code: CodeType) -> list[str]:
+    """Leave out the keys of dictionaries, in which the method returns what is no inner tensor."""
+    found: list[str] = []
+    instructions = list(dis.get_instructions(code))
+    for at, each in enumerate(instructions):
+        after = instructions[at + 1 : at + 3]
+        is_key = [following.opname for following in after[:1]] == ["BUILD_CONST_KEY_MAP"] or (
+            len(after) == 2 and after[1].opname == "LOAD_ATTR" and after[1].argval == each.argval
+        )
+        found += _strings(each.argval) if each.opname == "LOAD_CONST" and not is_key else []
+    return found
 
 
 def _strings(value: Any, depth: int = 4) -> list[str]:

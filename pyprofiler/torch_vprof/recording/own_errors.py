@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,10 +32,10 @@ def shielded() -> Iterator[None]:
     except FindingError:
         raise
     except Exception as error:
-        modules = {
-            str(frame.f_globals.get("__name__")).partition(".")[0]
-            for frame, _ in walk_tb(error.__traceback__)
-        }
-        if modules - {*_OWN_MODULES, *sys.stdlib_module_names}:
-            raise
+        handlers = (signal.getsignal(number) for number in signal.valid_signals())
+        theirs = {getattr(handler, "__code__", None) for handler in handlers}
+        for frame, _ in walk_tb(error.__traceback__):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if frame.f_code in theirs or package not in (*_OWN_MODULES, *sys.stdlib_module_names):
+                raise
         warn_once(f"training goes on, but may be unrecorded, after {error!r}. Please report this.")

@@ -16,7 +16,7 @@ from torch_vprof.recording.callbacks import Callbacks
 from torch_vprof.recording.identity import distributed_rank, is_data_loader_worker
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
-from torch_vprof.recording.process_text import fatal_error
+from torch_vprof.recording.process_text import fatal_error, spawn_arguments
 from torch_vprof.recording.settings import Settings, parse_size, strongest_audit
 from torch_vprof.recording.source import remember_script
 from torch_vprof.recording.watch import Verdict
@@ -91,14 +91,15 @@ class Recorder(Callbacks):
     def output(self, settings: Settings) -> Output | None:
         return self._outputs.get(settings.path)
 
-    def flush(self, settings: Settings, wait: bool, seconds: float = 0) -> None:
-        """With `wait`, also wait for the comparisons that a device is still making."""
+    def flush(self, settings: Settings, wait: bool, seconds: float = 0) -> bool:
+        """With `wait`, also wait for the comparisons that a device is still making. False in a stall."""
         if self._native is not None and (output := self.output(settings)):
             if settings.run_id is None:
                 self._open(output)
             output.check_rank()
             self._native.collect_comparisons(wait)
-            output.trace.flush(seconds)
+            return output.trace.flush(seconds) or output.identity is None
+        return True
 
     def note_uncaught_error(self, text: str) -> None:
         """A write that PyTorch refused is a finding only if its error gets this far. Call before `stop`."""
@@ -195,7 +196,8 @@ class Recorder(Callbacks):
             self.note_uncaught_error(error.text)
         with self._lock:
             if error and not is_data_loader_worker():
-                self.resume_in_rank()  # a forked rank may not have got as far as a collective
+                if spawn_arguments() or distributed_rank():  # a forked rank, before its first collective
+                    self.resume_in_rank()
                 for output in self._active:
                     output.open_for_error(error)
             for settings in self._started:
@@ -220,6 +222,8 @@ class Recorder(Callbacks):
 
     def _before_fork(self) -> None:
         self._in_job_at_fork = bool(self._started) and distributed_rank() is not None
+        for output in list(self._outputs.values()):
+            output.trace.before_fork()
 
     def _after_fork(self) -> None:
         # The C++ side has dropped the files already.

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ _REWRITTEN = (
     *(prefix.text for prefix in torch_facts.DYNAMO_CALLEE_PREFIXES),
 )
 _PROCESS_BEGAN = time.time_ns() - age_ns()
-_QUOTED = re.compile(r"""#[^\n]*|('''|\"\"\"|['"])((?:\\.|[^\\])*?)\1""", re.DOTALL)
+_KEPT_START = re.compile(r"#(\s*vprof:\s*ignore\b)?|\w*")
 
 
 class _Text(NamedTuple):
@@ -106,13 +107,23 @@ def _versions(file: str) -> tuple[_Text, ...]:
 
 def _read(file: str) -> None:
     status, known = os.stat(file), _texts.get(file)
-    is_known = known is not None and known[1].changed_at == status.st_ctime_ns
+    changed_at = max(status.st_ctime_ns, _moved_at(file))
+    is_known = known is not None and known[1].changed_at == changed_at
     if not is_known and stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_SOURCE:
         with tokenize.open(file) as stream:
-            text = _Text(tuple(stream), os.fstat(stream.fileno()).st_ctime_ns)
+            text = _Text(tuple(stream), max(changed_at, os.fstat(stream.fileno()).st_ctime_ns))
         if len(_texts) >= _MOST_FILES:
             _texts.pop(list(_texts)[_MOST_FILES // 2], None)  # the script and the newest stay
         _texts[file] = known[0] if known else text, text
+
+
+def _moved_at(file: str) -> int:
+    """When a link or a folder last changed so that this path may lead to another file."""
+    path = Path(file).absolute()
+    parts = map(os.lstat, (path, *path.parents))
+    # A new entry sets both times of a folder, and its own move only this one.
+    moves = (each for each in parts if stat.S_ISLNK(each.st_mode) or each.st_ctime_ns != each.st_mtime_ns)
+    return max((each.st_ctime_ns for each in moves), default=0)
 
 
 def _functions_of(file: str) -> Iterator[CodeType]:
@@ -152,14 +163,21 @@ def _command() -> tuple[str, ...]:
 
 def _without_strings(lines: Sequence[str]) -> list[str]:
     """A shell may have put a secret into the text of `python -c`. Each byte keeps its column."""
+    hidden = [list(line) for line in lines]
+    for token in tokenize.generate_tokens(iter(lines).__next__):
+        kind = tokenize.tok_name[token.type]
+        if kind in ("STRING", "COMMENT") or kind.endswith("_MIDDLE"):
+            (first_row, column), (last_row, end) = token.start, token.end
+            kept = None if kind.endswith("_MIDDLE") else _KEPT_START.match(token.string)
+            column += kept.end() if kept else 0
+            for row in range(first_row - 1, last_row):
+                part = slice(column if row == first_row - 1 else 0, end if row == last_row - 1 else None)
+                hidden[row][part] = map(_starred, hidden[row][part])
+    return ["".join(line) for line in hidden]
 
-    def hidden(match: re.Match[str]) -> str:
-        stars = ("*" * len(part.encode(errors="replace")) for part in match[2].split("\n"))
-        return match[1] + "\n".join(stars) + match[1]
 
-    return list(
-        io.StringIO(_QUOTED.sub(lambda match: hidden(match) if match[1] else match[0], "".join(lines)))
-    )
+def _starred(character: str) -> str:
+    return character if character in "\"'\n" else "*" * len(character.encode(errors="replace"))
 
 
 def _key(code: CodeType) -> tuple[CodeType, object]:

@@ -38,6 +38,7 @@ class Watch:
         # These two hold the findings that have been told, by their keys.
         self.logged: dict[object, Finding] = {}
         self._passed_on: dict[object, Finding] = {}
+        self._logged_unrepaired: dict[object, Finding] = {}
 
     def listen(self, listeners: Sequence[Settings]) -> None:
         """A program may record each step anew, so only a wish that is new undoes the mutes."""
@@ -58,6 +59,7 @@ class Watch:
             parts = self._read(records, identity)
             findings: dict[object, Finding] = {each.key: each for each in merge(self._parts.values())}
             self.logged = _merged_into(self.logged, findings)
+            self._logged_unrepaired = _merged_into(self._logged_unrepaired, findings)
             self._passed_on = _merged_into(self._passed_on, findings)
             verdicts = {key: Verdict(finding, file) for key, finding in findings.items()}
             for record, part in parts.items():
@@ -67,6 +69,8 @@ class Watch:
             for key, verdict in verdicts.items():
                 if verdict.log:
                     self.logged[key] = verdict.finding
+                    if verdict.finding.repairs.obstacles:
+                        self._logged_unrepaired[key] = verdict.finding
                 if verdict.callbacks:
                     self._passed_on[key] = verdict.finding
             return [each for each in verdicts.values() if each.log or each.fail or each.callbacks]
@@ -95,6 +99,8 @@ class Watch:
             return listener.tolerance
         # Until a finding is in the file, the log is all that would be left of it after a kill.
         verdict.log |= (part.let_pass or self._trace.is_behind()) and finding.key not in self.logged
+        # Whoever asked for a repair must hear that it failed, also after hearing that it worked.
+        verdict.log |= bool(part.repairs.obstacles) and finding.key not in self._logged_unrepaired
         callback = listener.on_finding
         if callback is not None and finding.key not in self._passed_on and callback not in verdict.callbacks:
             verdict.callbacks.append(callback)

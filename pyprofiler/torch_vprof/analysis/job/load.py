@@ -53,6 +53,7 @@ def load_job(
     if not members:
         raise TraceError(_nothing_readable(unreadable))
 
+    members = ranks.without_failed_helpers(members)
     if run_id is None:
         runs = split_runs(members)
     else:

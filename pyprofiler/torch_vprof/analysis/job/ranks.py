@@ -50,6 +50,28 @@ def workers(members: Sequence[Member]) -> Sequence[Member]:
     return [member for member in members if member.trace.identity.world_size > 1] or members
 
 
+def without_failed_helpers(members: Sequence[Member]) -> list[Member]:
+    """Leave out a process that failed before its first save, such as a probe, where its rank trained on."""
+    trained: dict[object, list[Trace]] = {}
+
+    def key(trace: Trace) -> object:
+        return trace.identity.run_id, trace.identity.launcher_id, trace.identity.attempt, trace.identity.rank
+
+    def is_helper(trace: Trace) -> bool:
+        if trace.saves != 0 or trace.passes or trace.evidence or not trace.identity.error:
+            return False
+        return any(
+            trace.start <= other.start + other.updated
+            and (trace.identity.run_id or other.start <= trace.start)
+            for other in trained.get(key(trace), ())
+        )
+
+    for member in members:
+        if member.trace.passes:
+            trained.setdefault(key(member.trace), []).append(member.trace)
+    return [member for member in members if not is_helper(member.trace)]
+
+
 def world_size(members: Sequence[Member]) -> int:
     """Give the size of the latest launch."""
     return max(workers(members), key=lambda member: member.trace.start).trace.identity.world_size

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torch_vprof.analysis.job.fates import fates
 from torch_vprof.analysis.job.job import Job, OtherRun
 from torch_vprof.analysis.job.ranks import idle_ranks, last_raised
-from torch_vprof.reports.prose import checked
+from torch_vprof.reports.prose import checked, repair
 from torch_vprof.reports.prose.errors import errors, is_unexplained
 from torch_vprof.reports.prose.wording import name_ranks, plural, utc
 from torch_vprof.trace.model import Status
@@ -48,7 +48,8 @@ def remarks(job: Job) -> list[tuple[str, str]]:
 
 def outcome(job: Job) -> list[tuple[str, str]]:
     """How the ranks and their traces ended."""
-    return [*_endings(job), *_troubled_traces(job)]
+    repairs = repair.summary(job.findings, job.suppressed)
+    return [*_endings(job), *([("repair", repairs)] if repairs else []), *_troubled_traces(job)]
 
 
 def caveats(job: Job) -> list[tuple[str, str]]:

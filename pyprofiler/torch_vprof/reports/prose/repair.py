@@ -1,15 +1,19 @@
 """Words for what `repair=True` did about a finding."""
 
+from collections.abc import Sequence
+
 from torch_vprof.analysis.findings.finding import Finding, Repairs
 from torch_vprof.reports.prose.wording import plural
 
 _OBSTACLES = {
     "budget": "there was no memory for a copy",
     "unseen_write": "a write bypassed PyTorch, so no copy was made before it",
-    "recomputation": "a checkpoint recomputes the values, and no copy of one tensor puts that right",
+    "recomputation": "a checkpoint recomputed from values that could not be put back",
     "opaque_tensor": "the tensor is a wrapper or has no plain memory, so it cannot be copied",
     "displaced": "the tensor's memory was freed or replaced",
     "transfer_in_flight": "a collective was still filling the tensor when it was saved",
+    "in_use": "backward wrote to the tensor, or something else may use its memory meanwhile",
+    "unchecked": "the save had no sample, so a write that bypassed PyTorch could not be ruled out",
     "graph_capture": "a graph may have been under capture, which allows no copy",
     "saved_earlier": "the tensor was saved before repair was turned on",
     "not_reached": "backward stopped at another error first",
@@ -36,6 +40,23 @@ def outcome(finding: Finding) -> str:
     reasons = [_reason(obstacle, finding) for obstacle in finding.repairs.obstacles]
     verdict = "Not repaired" if size is None else "Not repaired every time"
     return f"{verdict}: {'; '.join(reasons) or 'repair was off at times'}."
+
+
+def in_a_word(finding: Finding) -> str:
+    """Empty without the option."""
+    return "repaired" if finding.repaired else "not repaired" if was_asked(finding) else ""
+
+
+def summary(findings: Sequence[Finding], suppressed: Sequence[Finding]) -> str:
+    """Empty without the option. A suppressed finding spoils the gradient as any other does."""
+    asked = [finding for finding in (*findings, *suppressed) if was_asked(finding)]
+    left = [finding for finding in asked if not finding.repaired]
+    if not left:
+        return "every finding was repaired" if asked else ""
+    hidden = sum(finding in suppressed for finding in left)
+    text = f"{len(left):,} of {plural(len(asked), 'finding')} not repaired"
+    text += f" ({hidden:,} suppressed)" if hidden else ""
+    return text + (", so the gradient may be wrong" if any(finding.let_pass for finding in left) else "")
 
 
 def _reason(obstacle: str, finding: Finding) -> str:

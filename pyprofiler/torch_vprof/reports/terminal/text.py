@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Job
-from torch_vprof.reports.prose import edit, kinds, overview, wording
+from torch_vprof.reports.prose import edit, kinds, overview, repair, wording
 from torch_vprof.reports.prose.excerpt import excerpt
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.sides import Side
@@ -46,7 +46,7 @@ def render_line(finding: Finding) -> str:
         f"{side.label} {wording.file_and_line(frame) if (frame := side.location.shown) else 'not seen'}"
         for side in kinds.sides_of(finding)
     )
-    repaired = "; repaired" if finding.repaired else ""
+    repaired = f"; {outcome}" if (outcome := repair.in_a_word(finding)) else ""
     return terminal_text(
         f"{finding.kind}: {kinds.headline(finding)} ({places}; {wording.scope(finding)}{repaired})"
     )

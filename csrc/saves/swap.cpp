@@ -1,0 +1,113 @@
+#include "saves/swap.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "saves/difference.h"
+#include "saves/repair.h"
+
+namespace vprof {
+namespace {
+
+// Under g.lock, oldest first. Each counts as an entry of the indexes, so that every write is looked at.
+auto& swaps = *new std::vector<std::shared_ptr<Swap>>;
+
+at::Tensor arranged(const at::Tensor& tensor, const TensorLayout& pattern) {
+  return TensorLayout(*tensor.unsafeGetTensorImpl()).arranged_like(pattern)->view(tensor.storage());
+}
+
+}  // namespace
+
+bool Swap::holds(const c10::TensorImpl& tensor) const {
+  return plain_storage(tensor) == plain_storage(*target_.unsafeGetTensorImpl()) &&
+         overlaps(layout_, TensorLayout(tensor));
+}
+
+void Swap::begin() {
+  std::lock_guard own(mutex_);
+  const Unobserved unobserved(target_.device());
+  const at::Tensor memory = arranged(target_, layout_);
+  at::Tensor newer = memory.clone();
+  {
+    std::lock_guard lock(g.lock);
+    swaps.push_back(shared_from_this());
+    count_indexed(1);
+    any_swaps = true;
+    older_saves_ = g.last_serial;
+  }
+  newer_ = std::move(newer);
+  memory.copy_(arranged(old_, layout_));
+}
+
+void Swap::end() {
+  const auto self = shared_from_this();
+  if (const uint64_t since = (std::lock_guard(mutex_), newer_.defined() ? older_saves_ : UINT64_MAX);
+      since < g.last_serial) {
+    shielded([&] { back_up_saves_of_old_values(*target_.unsafeGetTensorImpl(), since); });
+  }
+  std::lock_guard own(mutex_);
+  const at::Tensor newer = std::move(newer_);
+  if (!newer.defined()) {
+    return;
+  }
+  const auto unlist = c10::make_scope_exit([&] {
+    std::lock_guard lock(g.lock);
+    count_indexed(-static_cast<ptrdiff_t>(std::erase(swaps, self)));
+    any_swaps = !swaps.empty();
+  });
+  if (version_) {
+    version_->first.set_version(version_->second);
+  }
+  const Unobserved unobserved(target_.device());
+  if (const at::Tensor memory = arranged(target_, layout_); memory.defined()) {  // it may have been freed
+    compat::use_on_current_stream(newer.storage());
+    memory.copy_(newer);
+  }
+}
+
+void Swap::allow_scratch(const at::Tensor& tensor) {
+  std::lock_guard own(mutex_);
+  if (const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl(); !version_ && compat::counter_of(impl)) {
+    version_.emplace(impl.version_counter(), compat::version_of(impl));
+  }
+  scratch_thread_ = this_thread().number;
+}
+
+bool Swap::was_disturbed() {
+  if (interrupted_ || scratch_thread_ != 0) {
+    return interrupted_;
+  }
+  const Unobserved unobserved(target_.device());
+  return !layout_.view(target_.storage()).defined() || any_differs(target_, old_).item<bool>();
+}
+
+bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch) {
+  const uint32_t thread = this_thread().number;
+  std::lock_guard lock(g.lock);
+  return std::ranges::any_of(swaps, [&](const auto& swap) {
+    return swap->holds(tensor) && (!only_scratch || swap->scratch_thread_ == thread);
+  });
+}
+
+bool end_swaps_for_write(const c10::TensorImpl& written) {
+  if (is_swapped(written, /*only_scratch=*/true)) {
+    return true;
+  }
+  if (is_swapped(written)) {
+    const auto all = (std::lock_guard(g.lock), swaps);
+    for (auto swap = all.rbegin(); swap != all.rend(); ++swap) {
+      if (plain_storage(*(*swap)->target_.unsafeGetTensorImpl()) == plain_storage(written)) {
+        (*swap)->interrupted_ = true;
+        (*swap)->end();
+      }
+    }
+  }
+  return false;
+}
+
+void abandon_swaps() {
+  count_indexed(-std::ssize(swaps));
+  new auto(std::exchange(swaps, {}));
+  any_swaps = false;
+}
+
+}  // namespace vprof

@@ -1,0 +1,55 @@
+// Puts a save's old values into the tensor's own memory for a while, and the new ones back afterwards.
+//
+// Python code can reach a tensor in many ways, and can tell it from a copy by its class, its address or its
+// identity. So only this repairs whatever a Function's backward or a checkpoint's recomputation does.
+#pragma once
+
+#include "core/own_kernels.h"
+
+namespace vprof {
+
+class Swap : public std::enable_shared_from_this<Swap> {
+ public:
+  // `target` is a view of our own, which has the shape of `old` and repeats no element that `old` does not.
+  Swap(at::Tensor old, at::Tensor target)
+      : old_(std::move(old)), target_(std::move(target)), layout_(*target_.unsafeGetTensorImpl()) {}
+
+  // Throws where memory runs out. Swaps of one storage must end in the reverse of this order.
+  void begin();
+  void end();
+
+  // From now on this thread may use the memory as scratch: its writes go unrecorded and are undone.
+  void allow_scratch(const at::Tensor& tensor);
+  // Whether a write has ended it early, or has changed the old values unseen. This waits for a device.
+  bool was_disturbed();
+
+  const at::Tensor& target() const { return target_; }
+
+ private:
+  friend bool end_swaps_for_write(const c10::TensorImpl& written);
+  friend bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch);
+
+  bool holds(const c10::TensorImpl& tensor) const;
+
+  const at::Tensor old_, target_;
+  const TensorLayout layout_;
+  std::atomic<uint32_t> scratch_thread_{0};
+  std::atomic<bool> interrupted_{false};
+
+  Mutex mutex_;
+  at::Tensor newer_;  // while the old values are in place
+  uint64_t older_saves_ = 0;
+  std::optional<std::pair<c10::VariableVersion, uint32_t>> version_;  // from before any use as scratch
+};
+
+inline std::atomic<bool> any_swaps{false};
+
+// These two take the lock. A write belongs to the new values, so the first puts those back, unless it returns
+// true for a write to scratch memory.
+VPROF_RARE bool end_swaps_for_write(const c10::TensorImpl& written);
+VPROF_RARE bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch = false);
+
+// In a forked child, which has no thread to end them.
+void abandon_swaps();
+
+}  // namespace vprof
