@@ -18,6 +18,7 @@ import filelock
 import torch
 
 from torch_vprof.recording import stdio, toolchain
+from torch_vprof.recording.caches import cache_folders, first_writable, is_trusted
 from torch_vprof.recording.settings import RECORD_VARIABLE, RUN_VARIABLE
 from torch_vprof.recording.toolchain import BuildError
 
@@ -50,12 +51,12 @@ def library() -> Path:
     """Return the compiled recorder, building it first if need be."""
     toolchain.check_supported()
     key = _cache_key()
-    caches = _caches()
+    caches = cache_folders()
     for cache in caches:
         if _is_built(cache, key):
             return cache / key / _LIBRARY
     try:
-        cache = _first_writable(caches)
+        cache = first_writable(caches)
         # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
         with stdio.reserved(), filelock.FileLock(cache / f"{key}.lock"):
             if not _is_built(cache, key):
@@ -87,35 +88,8 @@ def _cache_key() -> str:
     return f"torch{torch.__version__}-py{sysconfig.get_python_version()}-{digest.hexdigest()[:16]}"
 
 
-def _caches() -> list[Path]:
-    if chosen := os.environ.get("VPROF_CACHE_DIR"):
-        return [Path(chosen).absolute()]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [Path(home, "torch_vprof").absolute(), _shared_temporary_cache()]
-
-
-def _shared_temporary_cache() -> Path:
-    return Path(tempfile.gettempdir(), f"torch_vprof-{os.getuid()}")
-
-
-def _is_trusted(cache: Path) -> bool:
-    # Anyone can make a folder of this name, and what it holds would be loaded as code.
-    return cache != _shared_temporary_cache() or cache.lstat().st_uid == os.getuid()
-
-
 def _is_built(cache: Path, key: str) -> bool:
-    return os.path.isfile(cache / key / _LIBRARY) and _is_trusted(cache)
-
-
-def _first_writable(caches: list[Path]) -> Path:
-    for cache in caches:
-        try:
-            cache.mkdir(parents=True, exist_ok=True, mode=0o755)
-        except OSError:
-            continue
-        if os.access(cache, os.W_OK) and _is_trusted(cache):
-            return cache
-    raise PermissionError(f"{caches[0]} cannot be written")
+    return os.path.isfile(cache / key / _LIBRARY) and is_trusted(cache)
 
 
 def _build(cache: Path, key: str) -> None:
