@@ -94,6 +94,7 @@ RECOMPUTATION_ERRORS = tuple(
 
 # Modules, and the wrappers whose attribute is left out of a module's name.
 LAYERS = Code("nn/modules/")
+LAYERS_WITH_A_MODE = (Code("nn/modules/dropout.py"), Code("nn/modules/batchnorm.py"))
 MODULE_CALL = Code("nn/modules/module.py", ("_call_impl",))
 MODULE_ENTRY = Code(MODULE_CALL.path, ("_call_impl", "_wrapped_call_impl"))  # Dynamo may swallow the first
 INPLACE_ARGUMENT = Text("inplace", "nn/functional.py")

@@ -2,7 +2,7 @@
 
 import gc
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import pytest
@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from support.inprocess import gate, record_finding, record_job, record_trace
 from support.processes import CASES, script
 from torch_vprof.analysis.findings.diagnose import diagnose
 from torch_vprof.analysis.findings.syntax import parse_write
-from torch_vprof.analysis.fixes.candidates import candidates
 from torch_vprof.analysis.fixes.edits import Source
-from torch_vprof.reports.prose.kinds import advise
+from torch_vprof.analysis.fixes.rewrites import out_of_place
+from torch_vprof.reports.prose.kinds import advise, kind_of
 from torch_vprof.reports.terminal.text import render_findings
 
 
@@ -37,11 +38,12 @@ def program_with(folder, line, name="train.py"):
         ("y = x.detach(); x.mul_(y)", "`x = x.mul(...)`"),
         ("é = 'é'; y = 1 + x.t().exp_()", "Call `exp` instead of `exp_`"),
         ("torch.tanh_(x)", "Call `tanh` instead of `tanh_`"),
-        ("import torch as th; th.tanh_(x)", "Call `tanh` instead of `tanh_`"),
+        ("import torch as th; th.tanh_(x)", "Use a `.clone()` of the tensor"),
+        ("low = 0.5; x.clamp_(low)", "`x = x.clamp(...)`"),
         ("from torch import tanh_; tanh_(x)", "Call `tanh` instead of `tanh_`"),
         ("x.zero_()", "`x = x.clone()`"),
         ("x[:, 0] = 0", "`x = x.clone()`"),
-        ("row = [x]; row[0].mul_(2)", "`row[0].clone()`"),
+        ("row = [x]; row[0].mul_(2)", "Use a `.clone()` of the tensor"),
         ("x[0] *= 2", "`x = x.clone()`"),
         ("y = x.detach(); torch.ones(4, 3, out=y)", "Drop `out=y`"),
         ("torch.nn.ELU(inplace=True)(x)", "`inplace=False`"),
@@ -49,7 +51,7 @@ def program_with(folder, line, name="train.py"):
 )
 def test_advice_quotes_the_line(tmp_path, line, advice):
     finding = record_finding(tmp_path, program_with(tmp_path, line))
-    assert advice in advise(finding)
+    assert advice in out_of_place(finding.example, Source.recorded).text() + advise(finding)
 
     # Python 3.10 gives no columns. The write must then be found in its whole line.
     frame, op = finding.write.frame, finding.write_op
@@ -81,8 +83,8 @@ def edited_programs(folder, lines, columns):
         evidence = replace(evidence, saved=bare(evidence.saved), write=bare(evidence.write))
     (finding,) = diagnose(replace(trace, evidence=(evidence,)))
     source = Source(str(path), path.read_text())
-    fixes = candidates(finding, lambda frame: source if frame.file == source.file else None)
-    return [source.edited(fix.edits) for fix in fixes]
+    remedies = kind_of(finding.example).remedies(finding, lambda f: source if f.file == source.file else None)
+    return [source.edited(remedy.edits) for remedy in remedies if remedy.edits]
 
 
 @pytest.mark.parametrize("columns", [True, False])
@@ -128,7 +130,40 @@ def test_an_edit_finds_its_operation_inside_a_statement(tmp_path, lines, right, 
 
 def test_a_statement_that_saves_and_writes(tmp_path):
     finding = record_finding(tmp_path, CASES / "column_assigned_from_itself.py")
-    assert "`out[:, 1] = f(out[...].clone())`" in advise(finding)
+    assert "Pass a `.clone()` of `out[:, 1]`" in advise(finding)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.adapters, self.active = nn.ModuleList(nn.Linear(3, 3) for _ in range(2)), 0
+
+    def forward(self, x):
+        return x if self.active is None else x + self.adapters[self.active](x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "switch", "start"),
+    [
+        (nn.Dropout, nn.Module.eval, "Call `eval()`"),
+        (lambda: nn.BatchNorm1d(3), nn.Module.eval, "Call `eval()`"),
+        (lambda: nn.TransformerEncoderLayer(3, 1, 8), nn.Module.eval, "Call `eval()`"),
+        (Adapted, lambda layer: setattr(layer, "active", 1), "Switch an adapter"),
+        (Adapted, lambda layer: setattr(layer, "active", None), "Switch an adapter"),
+    ],
+)
+def test_a_switch_before_a_recomputation_is_named_and_moving_it_helps(tmp_path, layer, switch, start):
+    def program(too_early=True):
+        net = nn.Sequential(nn.Linear(3, 3), layer(), nn.Linear(3, 2), nn.Tanh())
+        loss = checkpoint(net, torch.randn(4, 3, requires_grad=True), use_reentrant=False).sum()
+        if too_early:
+            switch(net[1])
+        with suppress(CheckpointError) if too_early else nullcontext():
+            loss.backward()
+
+    advice = advise(record_finding(tmp_path, program))
+    assert advice.startswith(start) and "use_cache" not in advice
+    assert not record_job(tmp_path, lambda: program(too_early=False)).findings
 
 
 def test_harmless_conflicts_get_their_own_fix(tmp_path):
@@ -156,7 +191,7 @@ def test_equal_saved_values_do_not_make_a_write_idle(tmp_path):
 
     text = " ".join(render_findings([record_finding(tmp_path, program)]).split())
     assert "written with equal" not in text and "equal values were written" not in text
-    assert text.count("Skip the write") == text.count("Skip the write only if it never changes any element")
+    assert "Skip the write" not in text
 
 
 @pytest.mark.parametrize("step", [False, True])

@@ -193,7 +193,7 @@ def test_buffer(tmp_path):
 
     finding = record_finding(tmp_path, lambda: Scaled()(gate()).sum().backward())
     assert finding.cause == "buffer_update"
-    assert "`self.scale.clone()`" in advise(finding)
+    assert "a `.clone()` of `self.scale`" in advise(finding)
 
 
 def test_a_write_before_recording_is_unknown(tmp_path):

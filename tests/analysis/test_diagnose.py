@@ -165,7 +165,7 @@ def test_a_compiled_write_is_blamed_on_its_line_or_else_on_the_call(tmp_path, ba
     finding = record_finding(tmp_path, program)
     assert source(finding.write).startswith("x.mul_(2)" if backend == "aot_eager" else "torch.compile(double")
     assert (finding.cause, finding.write.compiled) == ("inplace_operator", True)
-    assert ("compiled function" in advise(finding)) == (backend == "eager")
+    assert advise(finding).startswith("Add `.clone()` to the result")
 
 
 def test_code_that_fx_generated_is_not_the_users(tmp_path):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support.inprocess import gate, record_finding, record_job, source
 from support.processes import script
 from torch_vprof.analysis.findings.suppress import split
-from torch_vprof.reports.prose.kinds import advise
+from torch_vprof.reports.prose.kinds import advise, first_remedy
 
 LIBRARY = """
 class Pipeline:
@@ -69,7 +69,7 @@ def test_a_fix_in_the_users_code_comes_before_one_in_a_library(tmp_path, library
     finding = record_finding(tmp_path, program)
     first, _, rest = advise(finding).partition(". ")
     assert first == f"Add `.clone()` to the result of the operation at {line_of(finding.saved)}"
-    assert "`x = x / ...` instead of `x /= ...` at engine.py:15" in rest
+    assert "engine.py" not in rest
 
 
 def test_a_hook_that_runs_inside_the_librarys_call_is_mended_in_the_hook(tmp_path, library):
@@ -77,8 +77,18 @@ def test_a_hook_that_runs_inside_the_librarys_call_is_mended_in_the_hook(tmp_pat
         hidden.clamp_(max=1)
 
     finding = record_finding(tmp_path, lambda: library["run"](gate(), hook).sum().backward())
-    assert advise(finding).startswith("Write `hidden = hidden.clamp(...)`")
-    assert "changes results" in advise(finding) and "engine.py:18 (a library's line" in advise(finding)
+    # `hidden = hidden.clamp(...)` would assign a variable that nothing reads.
+    assert advise(finding).startswith("Return or store a new tensor") and not first_remedy(finding).edits
+    assert line_of(finding.write) in advise(finding)
+
+
+def test_a_fault_within_a_library_gets_advice_for_the_users_own_line(tmp_path, library):
+    model = torch.nn.Linear(3, 2)
+    pipeline = library["Pipeline"](model, torch.optim.SGD(model.parameters()))
+    finding = record_finding(tmp_path, lambda: pipeline.step(torch.ones(3, requires_grad=True)))
+    assert "saved_tensors_hooks" in advise(finding) and line_of(finding.saved) in advise(finding)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        assert not record_job(tmp_path, lambda: pipeline.step(torch.ones(3, requires_grad=True))).findings
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -162,7 +162,7 @@ def test_a_strict_run_fails_when_accepted_findings_have_filled_its_trace(project
 
 
 def test_fix_leaves_accepted_findings_alone(project):
-    result = vprof(project, "fix", "--ignore", "wrong", "-o", "-", "train.py")
+    result = vprof(project, "fix", "--allow-writes", "--ignore", "wrong", "-o", "-", "train.py")
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 

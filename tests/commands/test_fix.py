@@ -1,17 +1,15 @@
-"""`vprof fix`: the edits that it proves, those that it refuses, and what it does to files."""
+"""`vprof fix`: the edits that it verifies, those that it refuses, and what it does to files."""
 
 import codecs
-import os
 import re
-import subprocess
 import textwrap
-import time
 
 import pytest
 
 from support import warm
-from support.fixing import apply_patch, fix, warm_command, with_parts
-from support.processes import VPROF, script, torchrun, vprof
+from support.fixing import apply_patch, can_confine, fix, with_parts
+from support.processes import script, torchrun, vprof
+from torch_vprof.verifying.installed import path_in_package
 
 HEADER = "import torch\nfrom torch import nn\nfrom torch.utils.checkpoint import checkpoint\n"
 RESIDUAL = """
@@ -31,9 +29,9 @@ def added(result):
     return [line[2:] for line in result.edits if line.startswith("+")]
 
 
-def assert_cured(folder, result):
+def assert_fixed(folder, result):
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "--repair" not in result.text
+    assert "still affected" not in result.text and "prove" not in result.text.lower()
     apply_patch(folder)
     again = warm.python(folder, "train.py")
     assert again.returncode == 0, again.stderr
@@ -46,7 +44,7 @@ def test_several_findings_get_their_idiomatic_edits_in_one_run(tmp_path):
         gate = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True))
         norm = nn.LayerNorm(4)
         for step in range(3):
-            x = gate(torch.randn(3, 4))
+            x = gate(torch.randn(3, 4)) * 2
             x += norm(x) - 1  # a residual
             scores = x.softmax(-1)
             scores.masked_fill_(scores < 0.1, 0)
@@ -63,16 +61,17 @@ def test_several_findings_get_their_idiomatic_edits_in_one_run(tmp_path):
     ]
     assert result.stderr.startswith("vprof: this runs the command several times")
     assert result.text.index("gets no gradient at step 0") < result.text.index("--- a/train.py")
-    assert "A patch is proved for 4 of 4 findings, in 2 runs." in result.text
-    assert_cured(tmp_path, result)
+    assert "Found a patch for 3 of 3 findings, in 2 runs." in result.text
+    assert_fixed(tmp_path, result)
 
 
-def test_an_edit_that_hides_the_write_from_a_caller_gives_way_to_a_clone(tmp_path):
+def test_a_safe_edit_goes_before_the_advised_one_that_a_caller_could_see(tmp_path):
     program(
         tmp_path,
         """
         def residual(x):
             x += layer(x)
+            return x
 
         layer = nn.Linear(4, 4)
         hidden = torch.randn(3, 4, requires_grad=True) * 2
@@ -82,8 +81,8 @@ def test_an_edit_that_hides_the_write_from_a_caller_gives_way_to_a_clone(tmp_pat
     )
     result = fix(tmp_path)
     assert added(result) == ["x += layer(x.clone())"]
-    assert result.stderr.count("trying an edit at train.py:6") == 2
-    assert_cured(tmp_path, result)
+    assert "or Write `x = x + ...` instead of `x += ...`. That is unsafe." in result.text
+    assert_fixed(tmp_path, result)
 
 
 def test_a_silent_change_is_measured_and_a_doubtful_order_is_named(tmp_path):
@@ -108,7 +107,7 @@ def test_a_silent_change_is_measured_and_a_doubtful_order_is_named(tmp_path):
     assert f"the gradient at step 250 is off by {(tmp_path / 'error').read_text()}." in result.text
     assert set(re.findall(r"(\S+) \(200%\)", result.text)) == {"0.weight", "0.bias"}
     assert CLONING in result.edits
-    assert "but The parameter is still updated between that forward and its backward" in result.text
+    assert "but The update still comes between that forward and its backward" in result.text
     assert re.search(r"Only the first \d\d\d steps ran", result.text)
 
 
@@ -123,7 +122,7 @@ def test_a_reentrant_checkpoint(tmp_path):
     )
     result = fix(tmp_path)
     assert added(result) == ["loss = checkpoint(nn.Linear(4, 4), x, use_reentrant=False).square().sum()"]
-    assert_cured(tmp_path, result)
+    assert_fixed(tmp_path, result)
 
 
 def test_what_repair_declines_is_held_against_a_run_with_clones(tmp_path):
@@ -140,10 +139,10 @@ def test_what_repair_declines_is_held_against_a_run_with_clones(tmp_path):
     result = fix(tmp_path)
     assert added(result) == ["loss = (hidden * mask.clone()).sum()"]
     assert "the gradient at step 0 is off by 200%." in result.text
-    assert_cured(tmp_path, result)
+    assert_fixed(tmp_path, result)
 
 
-def test_a_finding_without_a_patch_remains_and_the_proof_admits_its_repair(tmp_path):
+def test_a_finding_without_a_patch_remains_and_says_why(tmp_path):
     program(
         tmp_path,
         RESIDUAL,
@@ -158,11 +157,14 @@ def test_a_finding_without_a_patch_remains_and_the_proof_admits_its_repair(tmp_p
     )
     result = fix(tmp_path)
     assert (result.returncode, added(result)) == (1, ["x = x + layer(x)"])
-    assert "For the findings that this patch leaves, it still needs `--repair`." in result.text
-    assert "No proved patch for conflict" in result.text and "for 1 of 2 findings" in result.text
+    assert "That leaves aside 1 finding, remaining or suppressed" in result.text
+    assert (
+        "why <string> cannot be edited: it is not a file." in result.text
+        and "for 1 of 2 findings" in result.text
+    )
 
 
-def test_runs_that_differ_by_themselves_prove_and_measure_nothing(tmp_path):
+def test_runs_that_differ_by_themselves_verify_and_measure_nothing(tmp_path):
     source = program(
         tmp_path,
         """
@@ -183,7 +185,7 @@ def test_runs_that_differ_by_themselves_prove_and_measure_nothing(tmp_path):
 def test_an_installed_library_gets_a_diff_and_is_never_written(linked, tmp_path):
     package = tmp_path / "venv" / "site-packages" / "blocks"
     package.mkdir(parents=True)
-    code = "def residual(layer, x):\n    x += layer(x)\n    return x\n"
+    code = "def score(x):\n    y = x.exp()\n    y += 1\n    return y\n"
     library = script(tmp_path if linked else package, code, "__init__.py")
     if linked:
         (package / "__init__.py").symlink_to(library)
@@ -192,15 +194,38 @@ def test_an_installed_library_gets_a_diff_and_is_never_written(linked, tmp_path)
         f"""
         import sys
         sys.path.append({str(package.parent)!r})
-        from blocks import residual
-        residual(nn.Linear(4, 4), torch.randn(3, 4)).square().sum().backward()
+        from blocks import score
+        score(torch.randn(3, requires_grad=True)).square().sum().backward()
         """,
     )
     result = fix(tmp_path, "--apply")
     assert result.returncode == 0, result.stdout + result.stderr
     assert library.read_text() == code and "saved_tensors_hooks" in source.read_text()
-    assert "--- a/blocks/__init__.py" in result.text and "+ x = x + layer(x)" in result.edits
+    assert "--- a/blocks/__init__.py" in result.text and "+ y = y + 1" in result.edits
     assert "`vprof run --repair`" in result.text and b"__init__" not in (tmp_path / "fix.patch").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("file", "others", "in_package"),
+    [
+        ("target/a/b.py", {"target/a-1.dist-info/RECORD": "a/b.py,,\n"}, "a/b.py"),
+        ("target/a/b.py", {"target/other-1.dist-info/top_level.txt": "a\n"}, "a/b.py"),
+        ("target/a.py", {"target/a-1.egg-info/installed-files.txt": "../a.py\n"}, "a.py"),
+        ("eggs/a-1-py3.11.egg/a/b.py", {}, "a/b.py"),
+        (".local/lib/python3.11/site-packages/a.py", {}, "a.py"),
+        ("conda/bin/train", {"conda/conda-meta/history": ""}, "bin/train"),
+        (".cache/torch/hub/a_main/hubconf.py", {}, "a_main/hubconf.py"),
+        ("project/train.py", {"project/a-1.dist-info/RECORD": "a/b.py,,\n"}, None),
+        ("project/a/b.py", {"project/a.egg-info/SOURCES.txt": "a/b.py\n"}, None),
+        ("project/a/b.py", {"project/a-1.dist-info/RECORD": "__editable__.a-1.pth,,\n"}, None),
+        ("project/train.py", {"project/pyvenv.cfg": ""}, None),
+    ],
+)
+def test_what_counts_as_installed(file, others, in_package, tmp_path):
+    for name, text in {file: "", **others}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert path_in_package(str(tmp_path / file)) == in_package
 
 
 def test_a_file_that_changes_meanwhile_is_refused(tmp_path):
@@ -211,36 +236,8 @@ def test_a_file_that_changes_meanwhile_is_refused(tmp_path):
     assert "x += layer(x)" in source.read_text()
 
 
-def test_a_killed_run_leaves_the_sources_and_ends_its_command(tmp_path):
-    source = program(
-        tmp_path,
-        """
-        import inspect, os, time
-        if inspect.currentframe().f_code.co_filename != __file__:  # the edited copy
-            open("trying", "w").close()
-            while os.path.exists("trying"):
-                time.sleep(0.01)
-        """,
-        RESIDUAL,
-        "open('ended', 'a').write('once')",
-    )
-    before = source.read_bytes()
-    with warm_command(tmp_path) as command:
-        environment = {**os.environ, "TMPDIR": str(tmp_path)}
-        with subprocess.Popen(
-            [*VPROF, "fix", "--apply", "--", *command], cwd=tmp_path, env=environment
-        ) as job:
-            while not (tmp_path / "trying").exists():
-                assert job.poll() is None
-                time.sleep(0.01)
-            job.kill()
-        (tmp_path / "trying").unlink()
-    assert source.read_bytes() == before
-    assert (tmp_path / "ended").read_text() == "once"  # by the first run alone
-
-
 def test_files_keep_their_encoding_line_ends_and_mode(tmp_path):
-    block = "def block(layer, x):\n\tnote = 'größe'; x += layer(x)  # é\n\treturn x"
+    block = "def block(layer, x):\n\tx = x.exp()\n\tnote = 'größe'; x += layer.bias  # é\n\treturn x"
     sources = {
         "windows": codecs.BOM_UTF8 + block.replace("\n", "\r\n").encode(),
         "latin": f"# coding: latin-1\n{block}\n".encode("latin-1"),
@@ -254,7 +251,7 @@ def test_files_keep_their_encoding_line_ends_and_mode(tmp_path):
         tmp_path,
         f"""
         for name in {list(sources)}:
-            __import__(name).block(nn.Linear(4, 4), torch.randn(3, 4)).square().sum().backward()
+            __import__(name).block(nn.Linear(4, 4), torch.randn(4, requires_grad=True)).sum().backward()
         """,
     )
 
@@ -294,7 +291,7 @@ def test_bad_arguments_are_refused(tmp_path):
         assert result.returncode == 2 and message in result.stderr
 
 
-def test_ddp_stops_broadcasting_its_buffers(tmp_path):
+def test_ddps_broadcast_of_buffers_stays_and_its_option_is_named(tmp_path):
     program(
         tmp_path,
         """
@@ -310,9 +307,8 @@ def test_ddp_stops_broadcasting_its_buffers(tmp_path):
     )
     result = fix(tmp_path, "--steps", "2", ranks=2)
     assert result.returncode == 0, result.stdout + result.stderr
-    (line,) = added(result)
-    assert re.search(r"eval\(\), (forward_sync|broadcast)_buffers=False\)$", line)
-    assert "Each rank now keeps its own buffers" in result.text and "Proved on 2 steps" in result.text
+    assert CLONING in result.edits and "Verified on 2 steps" in result.text
+    assert re.search(r"or Pass `(forward_sync|broadcast)_buffers=False`", result.text)
 
 
 def test_the_script_that_torchrun_starts_with_a_fault_on_one_rank(tmp_path):
@@ -329,12 +325,13 @@ def test_the_script_that_torchrun_starts_with_a_fault_on_one_rank(tmp_path):
             torch.distributed.all_reduce(x.grad)
         """,
     )
-    result = with_parts(vprof(tmp_path, "fix", "--steps", "2", "--", *torchrun(2), "train.py"))
+    options = ["--steps", "2"] + ["--allow-writes"] * (not can_confine())
+    result = with_parts(vprof(tmp_path, "fix", *options, "--", *torchrun(2), "train.py"))
     assert (result.returncode, added(result)) == (0, ["y = y + 1"]), result.stdout + result.stderr
-    assert "no gradient at step 0 on rank 1" in result.text and "Proved on 2 steps" in result.text
+    assert "no gradient at step 0 on rank 1" in result.text and "Verified on 2 steps" in result.text
 
 
-def test_refused_writes_get_edits_that_keep_the_loss(tmp_path):
+def test_unsafe_edits_are_shown_with_their_risk_and_taken_only_if_asked_for(tmp_path):
     program(
         tmp_path,
         """
@@ -346,10 +343,16 @@ def test_refused_writes_get_edits_that_keep_the_loss(tmp_path):
             (query @ key.T).sum().backward()
         """,
     )
-    result = fix(tmp_path)
-    assert added(result) == ["query = query * 0.5", "key = key.clone()"]
-    assert "no gradient there to compare with" in result.text
-    assert_cured(tmp_path, result)
+    before = (tmp_path / "train.py").read_bytes()
+    shown = fix(tmp_path, "--apply")
+    assert (shown.returncode, added(shown)) == (1, ["query = query * 0.5", "key = key.clone()"])
+    assert (
+        "risk The program had no gradient" in shown.text and "why Only an unsafe patch passed" in shown.text
+    )
+    assert ((tmp_path / "train.py").read_bytes(), (tmp_path / "fix.patch").read_bytes()) == (before, b"")
+    result = fix(tmp_path, "--unsafe-fixes")
+    assert added(result) == added(shown) and "no gradient past that write to compare with" in result.text
+    assert_fixed(tmp_path, result)
 
 
 def test_an_update_of_a_leaf_goes_under_no_grad(tmp_path):
@@ -364,7 +367,7 @@ def test_an_update_of_a_leaf_goes_under_no_grad(tmp_path):
     )
     result = fix(tmp_path)
     assert added(result) == ["with torch.no_grad():", "weight -= 0.1 * weight.grad"]
-    assert_cured(tmp_path, result)
+    assert_fixed(tmp_path, result)
 
 
 def test_a_refused_write_that_must_show_in_its_base_gets_no_patch(tmp_path):
@@ -401,3 +404,153 @@ def test_an_edit_that_keeps_the_loss_but_not_the_training_is_no_patch(step, tmp_
     )
     result = fix(tmp_path)
     assert (result.returncode, result.edits) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("setup", "name"),
+    [
+        ("bank = torch.zeros(3, 4)", "bank"),
+        ("memory = nn.Module(); memory.register_buffer('rows', torch.zeros(3, 4))", "memory.rows"),
+        ("class Store: rows = {'old': [torch.zeros(3, 4)]}", "Store.rows['old'][0]"),
+    ],
+)
+def test_an_edit_that_loses_a_write_which_no_loss_reads_is_no_patch(setup, name, tmp_path):
+    program(
+        tmp_path,
+        f"""
+        {setup}
+        weight = torch.ones(4, requires_grad=True)
+        def step(index):
+            slot = {name}.unbind()[index]
+            slot += weight
+            return (slot * weight).sum()
+        step(0).backward()
+        """,
+    )
+    result = fix(tmp_path, "--unsafe-fixes")
+    assert (result.returncode, result.edits) == (1, []) and f"The one edit changed `{name}`." in result.text
+
+
+def test_tensors_that_cannot_be_compared_do_not_stand_in_the_way(tmp_path):
+    program(
+        tmp_path,
+        """
+        import mmap, time
+        clock, freed, lazy = torch.tensor(time.time_ns() % 10**6 * 1.0), torch.ones(99), nn.LazyLinear(3)
+        freed.untyped_storage().resize_(0)
+        mapping = mmap.mmap(-1, 1 << 26)
+        unmapped, huge = torch.frombuffer(mapping, dtype=torch.float32), torch.ones(1).expand(10**5, 10**5)
+        mapping.close()
+        """,
+        RESIDUAL,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, added(result)) == (0, ["x = x + layer(x)"]), result.stdout + result.stderr
+    assert "Not compared: 1 tensor" in result.text
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "loss = loss + checkpoint(lambda: (w * t[0]).sin().sum(), use_reentrant=False); t[0] += 1",
+        "loss = loss + shared",
+        "both = w * 2; first, _ = both.chunk(2); first *= 1 + step; loss = loss + both.sum()",
+    ],
+    ids=["a recomputation that differs", "a freed graph", "a refused write"],
+)
+def test_a_finding_without_a_patch_does_not_block_another(other, tmp_path):
+    program(
+        tmp_path,
+        f"""
+        w, t = torch.ones(4, requires_grad=True), [1.0]
+        shared = w.sin().sum()
+        shared.backward()
+        for step in range(3):
+            y = w.exp()
+            y += 1
+            loss = y.sum()
+            if step or {"shared" in other}:
+                {other}
+            loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, added(result)) == (1, ["y = y + 1"]), result.stdout + result.stderr
+    assert "why No edit is known" in result.text and "true gradient" not in result.text + result.stderr
+
+
+def test_a_suppressed_finding_is_said_to_leave_the_gradient_wrong(tmp_path):
+    program(
+        tmp_path,
+        """
+        y = torch.ones(3, requires_grad=True).exp()
+        y.data.mul_(2)  # vprof: ignore
+        y.sum().backward()
+        """,
+        RESIDUAL,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, added(result)) == (0, ["x = x + layer(x)"])
+    assert "1 finding, remaining or suppressed, by which the gradient is still affected" in result.text
+    assert "true gradient" not in result.text + result.stderr
+
+
+def test_megatrons_call_of_the_engine_and_its_main_grad(tmp_path):
+    program(
+        tmp_path,
+        """
+        def to_main_grad(parameter):
+            parameter.main_grad += parameter.grad
+            parameter.grad = None
+
+        weight = nn.Parameter(torch.ones(3))
+        weight.main_grad = torch.zeros(3)
+        weight.register_post_accumulate_grad_hook(to_main_grad)
+        y = weight.exp()
+        y.data.mul_(3)
+        torch.autograd.Variable._execution_engine.run_backward(
+            tensors=(y,), grad_tensors=(torch.ones(3),), keep_graph=False, create_graph=False, inputs=(),
+            allow_unreachable=True, accumulate_grad=True,
+        )
+        """,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, added(result)) == (0, ["y = weight.exp().clone()"]), result.stderr
+    assert "the gradient at step 0 is off by 200%." in result.text
+
+
+def test_runs_are_set_up_to_repeat_and_audits_can_be_switched_off(tmp_path):
+    program(
+        tmp_path,
+        """
+        import os
+        torch.backends.cudnn.benchmark = True
+        assert not torch._C._get_cudnn_benchmark() and os.environ["CUBLAS_WORKSPACE_CONFIG"]
+        assert torch.are_deterministic_algorithms_enabled()
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+        y = torch.ones(3, requires_grad=True).exp()
+        y.detach().numpy()[:] = 0
+        y.sum().backward()
+        """,
+    )
+    assert "Found a patch for 1 of 1" in fix(tmp_path).text
+    unaudited = fix(tmp_path, "--no-audit")
+    assert "No finding in 1 step" in unaudited.text and "audit" in unaudited.text, unaudited.stdout
+
+
+def test_a_compiled_step_that_calls_backward(tmp_path):
+    program(
+        tmp_path,
+        """
+        @torch.compile(backend="eager")
+        def step(loss):
+            (loss * 2).backward()
+
+        for _ in range(2):
+            y = torch.ones(3, requires_grad=True).exp()
+            y += 1
+            step(y.sum())
+        """,
+    )
+    result = fix(tmp_path)
+    assert added(result) == ["y = y + 1"] and "Verified on 2 steps" in result.text, result.stdout

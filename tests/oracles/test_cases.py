@@ -1,11 +1,13 @@
 """Programs whose right diagnosis is known. Each has an EXPECT, and a corrected twin behind --fixed."""
 
 import json
+import re
 import sys
 
 import pytest
+import torch
 
-from support import warm
+from support import following, warm
 from support.cases import check_findings, check_traces, expectation, suits_this_torch
 from support.jobs import cli
 from support.processes import CASES, torchrun, vprof
@@ -37,6 +39,25 @@ def report_of(case, expect, folder, fixed=False):
     return report
 
 
+def check_advised_edits(case, expect, folder, findings):
+    """The true gradients are those with every save cloned, or else the corrected program's."""
+
+    def gradients(name, saves, *argv):
+        ran = warm.python(folder, following.__file__, name, saves, *argv, ranks=expect["ranks"])
+        assert ran.returncode == 0, ran.stderr
+        return [torch.load(file) for file in sorted(folder.glob(f"{name}*.pt"))]
+
+    text = case.read_text()
+    (folder / case.name).write_text(following.with_edits(text, findings))
+    hides_clones = re.search(r"checkpoint\(|saved_tensors_hooks|torch\.compile|ctx\.\w+ = ", text)
+    can_clone = not hides_clones and {each["kind"] for each in findings} <= {"conflict", "silent"}
+    expected = gradients("true", "cloned", case) if can_clone else gradients("true", "kept", case, "--fixed")
+    assert expected and all(passes[-1] for passes in expected)
+    torch.testing.assert_close(
+        gradients("edited", "kept", folder / case.name), expected, rtol=1e-4, atol=1e-6
+    )
+
+
 def expected_failures(case):
     return [MISSED] * (case.parent.name == "frontier")
 
@@ -52,6 +73,8 @@ def test_case(case, tmp_path):
     report = report_of(case, expect, tmp_path / "faulty")
     check_findings(report["findings"], expect, case)
     check_traces(report, expect)
+    if any(finding["fix"] for finding in report["findings"]):
+        check_advised_edits(case, expect, tmp_path, report["findings"])
     if expect["findings"]:
         report = report_of(case, expect, tmp_path / "fixed", fixed=True)
         assert report["findings"] == []

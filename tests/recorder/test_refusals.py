@@ -94,7 +94,7 @@ def test_an_update_of_a_parameter_from_before_the_recording(tmp_path):
 
     (finding,) = failure(tmp_path, program)[0].findings
     assert headline(finding) == "PyTorch refused a write to parameter 0.weight"
-    assert finding.saved.stack == () and "put it under `with torch.no_grad():`" in advise(finding)
+    assert finding.saved.stack == () and "Put `with torch.no_grad():` around" in advise(finding)
 
 
 def test_an_error_that_is_caught_is_no_finding(tmp_path):

@@ -25,4 +25,4 @@ def test_each_report_shows_the_same_edit(tmp_path):
     assert re.findall(r"(?m)^ +([-+] .*)", text.render(job, color=False)) == [f"- {old}", f"+ {new}"]
     page = render(job)
     assert f"<del>- {html.escape(old)}</del><ins>+ {html.escape(new)}</ins>" in page
-    assert "Not yet proved" in page
+    assert "Not verified" in page

@@ -141,7 +141,7 @@ def test_names_and_source_are_not_markup(show, tmp_path):
     assert page.locator("img").count() == 0
     assert markup in page.locator("h2").inner_text()
     assert f"{markup} \\u202e" in page.locator(".side.write pre").inner_text()
-    assert "d['<b>'] = d['<b>'] + ..." in page.locator(".fix").inner_text()
+    assert markup in page.locator(".fix").inner_text()
 
 
 def test_a_report_displays_itself_in_a_notebook(show, tmp_path):

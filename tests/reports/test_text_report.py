@@ -89,7 +89,7 @@ def test_markers_follow_characters_not_bytes(tmp_path, encoding, newline):
 def test_code_without_a_file(tmp_path):
     text = flat(render(record_job(tmp_path, lambda: exec(FAULTY.format(write="x.add_(1)"), {}))))
     assert "written <string>:3 in <module>" in text
-    assert "Make `add_` at <string>:3 out of place" in text
+    assert "Add `.clone()` to the result of the operation at <string>:2" in text
 
 
 def test_a_line_in_a_library_comes_with_the_users_own(tmp_path):
@@ -111,7 +111,7 @@ def test_a_line_in_a_library_comes_with_the_users_own(tmp_path):
     assert re.search(
         r"written layers.py:2 in shift.* from \S*test_text_report.py:\d+ .* layers.shift\(", text
     )
-    assert "a library's line, reached from test_text_report.py" in text
+    assert "layers.py" not in text.partition(" fix ")[2]
 
 
 @pytest.fixture

@@ -70,4 +70,4 @@ def _check_details(found, wanted, ranks):
         assert values["state"] in wanted["values"].split("|")
     if "largest" in wanted:
         assert values["largest"] is not None and values["largest"] >= wanted["largest"]
-    assert all(each["advice"] for each in found)
+    assert all(0 < len(each["advice"].split()) <= 60 for each in found)

@@ -2,10 +2,12 @@
 
 import json
 import socketserver
+import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import contextmanager
+from functools import cache
 
 from support import warm
 from support.processes import run, vprof
@@ -42,10 +44,18 @@ def warm_command(folder, ranks=1):
             server.shutdown()
 
 
+@cache
+def can_confine():
+    return subprocess.run("unshare -Urmpf --mount-proc true", shell=True, capture_output=True).returncode == 0
+
+
 def fix(folder, *options, ranks=1):
-    """The result also has `text`, the report on one line, and `edits`, the diff's changed lines."""
+    """The result also has `text`, the report on one line, and `edits`, the diff's changed lines.
+
+    The warm process lies outside any confinement, which test_fix_confinement.py tests with real commands.
+    """
     with warm_command(folder, ranks) as command:
-        return with_parts(vprof(folder, "fix", "-o", "fix.patch", *options, "--", *command))
+        return with_parts(vprof(folder, "fix", "--allow-writes", "-o", "fix.patch", *options, "--", *command))
 
 
 def with_parts(result):

@@ -1,6 +1,7 @@
 """`vprof fix`."""
 
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,12 +17,26 @@ from torch_vprof.commands.reading import Failure, emit, to_stdout
 from torch_vprof.commands.run import recording_environment, resolved
 
 if TYPE_CHECKING:
-    from torch_vprof.analysis.cure import Cure
+    from torch_vprof.analysis.fix_result import FixResult
+
+_NOTICE = """\
+vprof: this runs the command several times, with fixed seeds and its output hidden.
+vprof: {}
+vprof: W&B, MLflow, Comet, Neptune, ClearML and SwanLab are off, unless the program sets them up itself.
+vprof: not contained: what it does over the network or through a service, such as an upload, a write to a
+vprof: database, or a job that it submits."""
+_CONFINED = "what it writes to files is thrown away, and none of its processes is left."
+_REAL_WRITES = "with --allow-writes, each run changes the real files."
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-o", "--output", metavar="FILE", help="Also write the diff here; with -, print only the diff.")
 @click.option("--apply", is_flag=True, help="Change the source files, except those of installed libraries.")
+@click.option("--unsafe-fixes", is_flag=True, help="Also take patches that could change what no run reached.")
+@click.option("--allow-writes", is_flag=True, help="Let the command write to the real files, in every run.")
+@click.option(
+    "--audit/--no-audit", default=True, help="Compare samples of the saves.  [default: on every device]"
+)
 @click.option(
     "--steps",
     type=click.IntRange(min=1),
@@ -33,41 +48,44 @@ if TYPE_CHECKING:
 def fix(
     output: str | None,
     apply: bool,
+    unsafe_fixes: bool,
+    allow_writes: bool,
+    audit: bool,
     steps: int | None,
     ignore: tuple[str, ...],
     tolerance: float | None,
     command: tuple[str, ...],
 ) -> None:
-    """Measure how wrong the gradient is, and write a patch that is proved.
+    """Measure how wrong the gradient is, and write a patch that is verified by running it.
 
-    Runs COMMAND several times, each only as far as it must. Exits 0 where every finding has a proved patch
-    or there is none, 1 where some remain, and 2 where it could not run.
+    Runs COMMAND several times, each only as far as it must, where it can change no file. Exits 0 where every
+    finding has a patch or there is none, 1 where some remain, and 2 where it could not run.
     """
-    from torch_vprof.proving.running import CannotProve, Command
-    from torch_vprof.proving.search import cure
     from torch_vprof.reports.prose.safe import terminal_text
+    from torch_vprof.verifying.confining import CannotVerify, supervise
+    from torch_vprof.verifying.running import Command
+    from torch_vprof.verifying.search import find_patches
 
     ignore, tolerance = accepted(ignore, tolerance)
     if output is not None and not to_stdout(output):
         _check_output(output)
-    click.echo(
-        "vprof: this runs the command several times, with fixed seeds and its output hidden.\n"
-        "vprof: whatever it saves or logs, it may do so each time.",
-        err=True,
-    )
+    words = resolved(list(command))
+    if not shutil.which(words[0]):
+        raise Failure(f"cannot run {words[0]!r}: there is no such program. Check the name and PATH.")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # ends the command on the way
     try:
-        with tempfile.TemporaryDirectory(prefix="vprof-fix-", ignore_cleanup_errors=True) as folder:
-            words = resolved(list(command))
-            result = cure(
-                Command(words, recording_environment, Path(folder), ignore, tolerance), _progress, steps
-            )
+        with tempfile.TemporaryDirectory(prefix="vprof-fix-", ignore_cleanup_errors=True) as name:
+            folder = Path(name).resolve()
+            supervision = supervise(words, folder, allow_writes)
+            click.echo(_NOTICE.format(_REAL_WRITES if allow_writes else _CONFINED), err=True)
+            runnable = Command(words, recording_environment, folder, supervision, ignore, tolerance, audit)
+            result = find_patches(runnable, _progress, steps, unsafe_fixes)
         _report(result, output)
         if apply:
             _apply(result)
-    except CannotProve as error:
+    except CannotVerify as error:
         raise Failure("\n".join(map(terminal_text, str(error).split("\n")))) from error
     sys.exit(1 if result.remaining else 0)
 
@@ -96,16 +114,16 @@ def _progress(purpose: str) -> Iterator[Callable[[int], None]]:
         yield lambda passes: status.update(Text(f"step {passes:,}"))
 
 
-def _report(result: "Cure", output: str | None) -> None:
+def _report(result: "FixResult", output: str | None) -> None:
     from torch_vprof.reports.prose.safe import terminal_text
-    from torch_vprof.reports.terminal import cure_text
+    from torch_vprof.reports.terminal import fix_text
 
     def shown(diff: bytes) -> str | bytes:
         lines = (line.decode(errors="backslashreplace").expandtabs() for line in diff.splitlines())
         return "".join(f"{terminal_text(line)}\n" for line in lines) if sys.stdout.isatty() else diff
 
-    diff = cure_text.working_diff(result, os.getcwd())
-    for part in filter(None, cure_text.render(result, os.getcwd())):
+    diff = fix_text.working_diff(result, os.getcwd())
+    for part in filter(None, fix_text.render(result, os.getcwd())):
         if output == "-":
             click.echo(f"\n{part}" if isinstance(part, str) else "", err=True, nl=isinstance(part, str))
         else:
@@ -115,9 +133,9 @@ def _report(result: "Cure", output: str | None) -> None:
         emit(shown(diff) if to_stdout(output) else diff, output)
 
 
-def _apply(result: "Cure") -> None:
-    from torch_vprof.proving.files import write
+def _apply(result: "FixResult") -> None:
     from torch_vprof.reports.prose.safe import terminal_text
+    from torch_vprof.verifying.files import write
 
     changes = result.patch.changes if result.patch else ()
     try:

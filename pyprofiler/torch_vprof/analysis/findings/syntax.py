@@ -79,16 +79,6 @@ def passes_operator_on(frame: Frame) -> bool:
     return isinstance(call.func, ast.Name) or any(isinstance(argument, ast.Starred) for argument in call.args)
 
 
-def spelling(frame: Frame | None, attribute: str) -> str | None:
-    """How the running expression writes an attribute, such as `model.embed`, if it does so in one way."""
-    tree = _parse(frame) if frame else None
-    nodes = ast.walk(tree) if tree else ()
-    found = {
-        ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and node.attr == attribute
-    }
-    return found.pop() if len(found) == 1 and len(min(found)) <= _LONGEST_QUOTE else None
-
-
 def _running_call(frame: Frame) -> ast.Call | None:
     tree = _parse(frame)
     node = _outermost(tree) if tree else None

@@ -1,24 +1,57 @@
 """Advice for what goes wrong inside backward: a recomputation that differs, or a shared gradient."""
 
+from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.locations import at, exactly_at, locate
-from torch_vprof.trace.model import Evidence
+from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.trace.model import Evidence, Moment
 
 
 def advise_recompute_mismatch(example: Example) -> str:
-    grows = (
-        " A cache that grows does this: switch it off while training, as with `use_cache=False`."
-        if example.evidence.differs == "shape"
-        else ""
-    )
+    """The trace does not hold what was switched. It does hold where the two runs of the function part."""
+    evidence, call = example.evidence, f"the checkpoint{at(example.write)}"
+    first, second = evidence.saved, evidence.twin or evidence.saved
+    if _has_grown(evidence):
+        return (
+            f"Switch off any cache that grows inside {call}, as with `use_cache=False`, or update it "
+            "outside. Backward runs that function again, and a tensor came out longer the second time."
+        )
+    if evidence.differs != "values" and any(map(_depends_on_mode, (first, second))):
+        return (
+            f"Call `eval()` or `train()` only after backward. Backward runs the function of {call} again, "
+            "and a dropout or batch norm in it then worked otherwise, as it does when its mode is switched."
+        )
+    if evidence.differs == "values" and first.module == second.module:
+        return (
+            f"Keep all that the function of {call} reads unchanged until backward, which runs it again and "
+            "got other values. Pass what does change as an argument, and a tensor as a `.clone()`. Look for "
+            "an attribute or a buffer that is updated, a call of `eval()`, or a random generator of your own."
+        )
+    if first.module and second.module and first.module != second.module:
+        seen = f"ran `{second.module}` where the forward had run `{first.module}`"
+        switch = "Switch an adapter, or call `eval()` or `train()`,"
+    else:
+        seen, switch = "took another path", "Call `eval()` or `train()`, or switch an adapter,"
     return (
-        f"The function that is checkpointed{at(example.write)} runs again in backward, and must then compute "
-        f"the same.{grows} Pass whatever it reads and that changes, such as a switch, as an argument, and a "
-        "tensor that is written in between as a `.clone()`. Move what it updates itself out of it, to after "
-        "backward, since that now happens twice. Draw random numbers from torch's default generator, with "
-        "`preserve_rng_state=True`. Calling the function without a checkpoint gives the right gradient too, "
-        "and takes more memory."
+        f"{switch} only after backward, or pass the choice to {call} as an argument. Backward runs that "
+        f"function again, and it {seen}. Such a switch is the usual cause."
     )
+
+
+def _has_grown(evidence: Evidence) -> bool:
+    before, after = evidence.tensor and evidence.tensor.shape, evidence.twin_shape
+    if not (before and after and evidence.twin and len(before) == len(after)):
+        return False
+    # Where a layer is skipped, the next one's input and weight are compared with each other.
+    in_place = (
+        evidence.saved.stack[-1:] == evidence.twin.stack[-1:] and evidence.saved.module_type != "Linear"
+    )
+    grown = sorted(new - old for old, new in zip(before, after, strict=True))
+    return in_place and grown[0] >= 0 and grown[-1] > 0
+
+
+def _depends_on_mode(save: Moment) -> bool:
+    return any(runs(frame, *torch_facts.LAYERS_WITH_A_MODE) for frame in save.stack)
 
 
 def advise_shared_gradient(example: Example) -> str:
@@ -39,6 +72,6 @@ def where_to_look(evidence: Evidence) -> str:
         return "Its line is hunted when it happens again, so record a few more steps."
     intact, noticed = (at(locate(moment.stack)) for moment in (evidence.intact, evidence.noticed))
     return (
-        f"The values were intact{intact} and had changed{noticed}. The line between could not be named: a "
-        "debugger or coverage held Python's trace function, or another thread was running."
+        f"The values were intact{intact} and had changed{noticed}; a debugger, coverage or another thread "
+        "hid the line between."
     )

@@ -1,11 +1,12 @@
-"""A fix as a value, and the source that it edits. Edits go by exact positions, so all else stays as it is."""
+"""Edits, and the source that they change. They go by exact positions, so all else stays as it is."""
 
 import ast
 import io
 import re
 import tokenize
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch_vprof.trace.model import Frame
@@ -24,17 +25,15 @@ class Edit(NamedTuple):
     replacement: str
 
 
-class Fix(NamedTuple):
-    edits: tuple[Edit, ...]
-    reason: str
-    caveat: str = ""  # what equal losses and gradients do not settle
+Edits = tuple[Edit, ...]
 
 
 class Source:
     """Python text with its syntax tree. Raises `SyntaxError` or `ValueError` if it has none."""
 
-    def __init__(self, file: str, text: str, encoding: str = "utf-8") -> None:
+    def __init__(self, file: str, text: str, encoding: str = "utf-8", is_whole: bool = True) -> None:
         self.file = file
+        self.is_whole = is_whole
         self.encoding = encoding
         self.lines: list[str] = _LINE.findall(text)
         with warnings.catch_warnings():
@@ -50,8 +49,9 @@ class Source:
             raise ValueError(f"its bytes would not survive being written again as {encoding}")
         return cls(file, text, encoding)
 
-    @classmethod
-    def recorded(cls, frame: Frame) -> "Source | None":
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def recorded(frame: Frame) -> "Source | None":
         """The lines that a trace holds of a frame, at their places in the file, if they parse alone."""
         if len(frame.source) != (frame.end_line or frame.line) - frame.line + 1 or not frame.source:
             return None
@@ -60,7 +60,7 @@ class Source:
             return None
         lines = [*[""] * (frame.line - 1 - len(header)), *header, *frame.source, ""]
         try:
-            return cls(frame.file, "\n".join(lines))
+            return Source(frame.file, "\n".join(lines), is_whole=False)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
 
@@ -110,6 +110,9 @@ class Source:
             yield node
             node = self.parent(node)
 
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(each for each in self.outwards(node) if isinstance(each, ast.stmt))
+
     def start(self, node: ast.expr | ast.stmt | ast.keyword) -> Position:
         return self._position(node.lineno, node.col_offset)
 
@@ -154,3 +157,12 @@ class Source:
             pieces += [text[done : self._offset(edit.start)], edit.replacement]
             done = self._offset(edit.end)
         return "".join([*pieces, text[done:]])
+
+
+Reader = Callable[[Frame], Source | None]  # gives None for a file that must not be edited
+
+
+def running(frame: Frame | None, read: Reader) -> Iterator[tuple[Source, ast.AST]]:
+    """What the frame was running, if that can be edited."""
+    if frame and (source := read(frame)) and (node := source.running(frame)):
+        yield source, node

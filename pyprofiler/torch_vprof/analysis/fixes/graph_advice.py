@@ -1,9 +1,15 @@
 """Advice for the kinds that involve no write: freed graphs, reentrant checkpoints and NaNs."""
 
+from collections.abc import Iterator
+
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.locations import at
+from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.locations import at, locate
 from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.fixes.edits import Reader, running
+from torch_vprof.analysis.fixes.remedy import Remedy
+from torch_vprof.analysis.fixes.write_edits import stop_reentering
 
 _NAN_SOURCES = {
     torch_facts.ROOT_NODES: (
@@ -37,25 +43,18 @@ def advise_freed_graph(example: Example) -> str:
             "argument. Each reentrant checkpoint runs a backward pass of its own, and the first to reach a "
             "tensor from outside frees that tensor's graph. `retain_graph=True` does not reach those passes."
         )
-    detach = (
-        f"If the backward call{second} should not reach the forward{forward}, as with a hidden state, a "
-        "running loss or a cached output that is carried over, `.detach()` that result. No loss changes, but "
-        "the gradient stops there."
-    )
     if evidence.updated:
         return (
-            f"{detach} If it should, run that forward again for each backward, which changes it to use the "
-            "current weights. Do not pass `retain_graph=True` unless that graph saved no weight that has "
-            "been updated since. Some parameter or other leaf in this process has been, and a graph that "
-            "saved it would only trade this error for a conflict."
+            f"`.detach()` what is carried over from the forward{forward}, such as a hidden state or a "
+            f"running loss. If the backward call{second} should reach that forward, run it again instead. "
+            "Do not pass `retain_graph=True`: a weight has been updated since, and a graph that saved it "
+            "would then have a conflict."
         )
-    freed = f"the backward call{first}" if example.write.stack else "the backward call that freed the graph"
-    unseen = "" if example.write.stack else " That call was not seen."
+    freed = f"the backward call{first}" if example.write.stack else "the earlier backward call (not seen)"
     return (
-        f"Pass `retain_graph=True` to {freed}, which changes no result.{unseen} No update of a parameter was "
-        "seen in between, but a write to any tensor that the graph saved would turn this error into a "
-        "conflict. If nothing uses or clears the gradients between the two calls, you can instead add the "
-        f"losses and call backward once. {detach}"
+        f"Pass `retain_graph=True` to {freed}, which changes no result. If the backward call{second} should "
+        f"not reach the forward{forward}, as with a hidden state or a running loss that is carried over, "
+        "`.detach()` that result instead."
     )
 
 
@@ -65,13 +64,30 @@ def _in_checkpoint_backward(example: Example) -> bool:
     )
 
 
-def advise_reentrant_checkpoint(example: Example) -> str:
-    return (
-        f"Pass `use_reentrant=False` to `checkpoint`{at(example.saved)}. The reentrant kind runs a backward "
-        "pass of its own that accumulates into every `.grad`, so it cannot serve `autograd.grad` or "
-        f"`backward(inputs=...)`{at(example.write)}. The other kind recomputes inside the same graph, and "
-        "can."
+def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
+    evidence, saved = finding.example.evidence, finding.saved
+    other = locate(evidence.twin.stack) if evidence.twin and evidence.refused == "two_checkpoints" else saved
+    why = "The reentrant kind runs a backward pass of its own, " + (
+        "and DDP takes a parameter's gradient from the first pass that reaches it."
+        if evidence.refused
+        else "so it cannot serve `autograd.grad` or `backward(inputs=...)`."
     )
+    if evidence.refused and not (evidence.twin and evidence.twin.stack):
+        why += " `find_unused_parameters=True` cannot see into it, and counts its parameters as unused."
+    if not any(runs(frame, torch_facts.CHECKPOINT) for frame in evidence.saved.stack):
+        yield Remedy(f"Replace the Function{at(saved)} by `checkpoint(..., use_reentrant=False)`", why)
+        return
+    if saved.caller:
+        yield Remedy(f"Have the library that is called{at(saved)} pass `use_reentrant=False`", why)
+    frames = dict.fromkeys((saved.frame, other.frame))
+    calls = [each for frame in frames for each in running(frame, read)]
+    edits = tuple(edit for source, node in calls for edit in stop_reentering(source, node))
+    action = "Pass `use_reentrant=False` to " + (
+        "both checkpoints, one" if len(frames) > 1 else "`checkpoint`"
+    )
+    # A report shows the lines of one place.
+    is_complete = len(edits) == len(frames) and (len(frames) == 1 or calls[0][0].is_whole)
+    yield Remedy(action, why, line=saved.shown, edits=edits if is_complete else ())
 
 
 def advise_nan(example: Example) -> str:
@@ -80,10 +96,7 @@ def advise_nan(example: Example) -> str:
     if not example.saved.stack:
         where = f"Find the forward operation of `{node}`; its line was not seen."
     elif evidence.approximate:
-        where = (
-            f"Look near the line{at(example.saved)}: `{node}` saved nothing, so this is the line of its "
-            "nearest neighbour in the graph."
-        )
+        where = f"Look near the line{at(example.saved)}, that of the nearest neighbour of `{node}`."
     else:
         where = f"Check the values that enter the operation{at(example.saved)}."
     stem = node.partition("Backward")[0]
@@ -96,8 +109,4 @@ def advise_nan(example: Example) -> str:
         if hints
         else "Look for an infinite or NaN value among its inputs, or an infinite gradient."
     )
-    return (
-        f"{where} It is the first to turn gradients without a NaN into one. {hint} Moving an input "
-        "changes the result for it. Masking the result with `torch.where` does not help, because backward "
-        "still multiplies the bad value by 0."
-    )
+    return f"{where} {hint} Masking the result with `torch.where` does not help, since NaN times 0 is NaN."

@@ -6,17 +6,13 @@ import re
 from typing import NamedTuple
 
 
-def path_in_package(*paths: str) -> str | None:
-    """The path within site-packages, if any of a file's paths leads through it."""
-    matches = (re.fullmatch(r"(?s).*/(?:site|dist)-packages/(.*)", path) for path in paths)
-    return next((match[1] for match in matches if match), None)
-
-
 class Change(NamedTuple):
     path: str  # absolute, without links
     before: bytes
     after: bytes
-    in_package: str | None = None  # the path within site-packages, for a file of an installed library
+    in_package: str | None = (
+        None  # the path within its folder of packages, for a file of an installed library
+    )
 
     def within(self, folder: str) -> str | None:
         """The path within the folder, for a file of the user's that lies there."""

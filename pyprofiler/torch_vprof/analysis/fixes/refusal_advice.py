@@ -1,17 +1,22 @@
 """Advice for what PyTorch refuses: a write to a leaf or a view, freed memory, a second gradient for DDP."""
 
+import ast
+import re
+from collections.abc import Iterator
+
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.causes import stores_into_tensor
 from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.locations import at, exactly_at, locate
+from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.locations import at
 from torch_vprof.analysis.findings.stacks import runs
 from torch_vprof.analysis.findings.syntax import parse_write
-from torch_vprof.analysis.fixes.advice import switch_off_inplace
-from torch_vprof.analysis.fixes.rewrites import Rewrite, out_of_place
+from torch_vprof.analysis.fixes.edits import Reader, running
+from torch_vprof.analysis.fixes.remedy import Remedy
+from torch_vprof.analysis.fixes.rewrites import out_of_place, switch_off_inplace
+from torch_vprof.analysis.fixes.save_edits import in_block
 from torch_vprof.trace.model import Evidence
 
-_TAKEN_FOR_UNUSED = " `find_unused_parameters=True` cannot see into it, and counts its parameters as unused."
-_UNSEEN_BY_OTHERS = "That changes results if the write must also show in the tensor that it is a view of."
+_NO_GRADIENT = "The program had no gradient past this write, so the runs could not compare one."
 
 
 def is_leaf(evidence: Evidence) -> bool:
@@ -22,57 +27,52 @@ def is_from_backward_hook(evidence: Evidence) -> bool:
     return (evidence.node or "").startswith(torch_facts.BACKWARD_HOOK_FUNCTION.text)
 
 
-def is_update(example: Example) -> bool:
-    """Tell whether the write seems to set a trained value, rather than to be a part of the forward."""
-    line = example.write.frame
+def refusal_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
+    example = finding.example
+    evidence, line = example.evidence, example.write.frame
+    rewrite = out_of_place(example, read)
+    otherwise = f"{rewrite.action[0].lower()}{rewrite.action[1:]}"
     by_gradient = line is not None and any(".grad" in text for text in line.source)
-    return is_leaf(example.evidence) and (
-        by_gradient or example.cause in ("parameter_update", "optimizer_step")
-    )
-
-
-def rewrite_of_refused(example: Example) -> Rewrite | None:
-    location = example.write
-    write = None if location.only_call else parse_write(location.frame)
-    # No operator ran, so its name comes from the source.
-    op = write.method if write else None
-    return out_of_place(write, op, stores_into_tensor(example.evidence), exactly_at(location))
-
-
-def advise_forbidden_write(example: Example) -> str:
-    evidence, made = example.evidence, at(example.saved)
-    rewrite = rewrite_of_refused(example)
-    edit = (example.cause == "inplace_activation" and switch_off_inplace(example)) or (
-        rewrite.edit if rewrite else f"Make the write{at(example.write)} to a `.clone()`."
-    )
-    if is_update(example):
-        return (
-            f"If the write{at(example.write)} is meant to change the trained values, put it under `with "
-            "torch.no_grad():`. No gradient then passes through it. If it is a part of the forward, leave "
-            f"the leaf as it is. {edit}"
+    if is_leaf(evidence) and (by_gradient or example.cause in ("parameter_update", "optimizer_step")):
+        caveat = "" if by_gradient else f"If it is a part of the forward, {otherwise}."
+        yield from _update(example, read, by_gradient, caveat)
+        return
+    if evidence.refused in ("no_grad", "inference_mode"):
+        yield Remedy(
+            f"Make the view{at(example.saved)} outside `{evidence.refused}`",
+            f"If no gradient is to pass through the write{at(example.write)}, put that under `with "
+            "torch.no_grad():` instead.",
+            f"If it need not show in the view's base, {otherwise}.",
         )
     if is_leaf(evidence):
-        return (
-            f"{edit} The gradient then passes through the write to the leaf, which keeps its values. If the "
-            "leaf itself must change, write under `with torch.no_grad():` instead, which cuts the gradient "
-            "of what is written."
-        )
-    if is_from_backward_hook(evidence):
-        return (
-            f"{edit} The code that follows must then use the result. A full backward hook on a module turns "
-            "its inputs and outputs into views. To keep the write, use `Tensor.register_hook` in its place."
-        )
-    if evidence.refused in ("no_grad", "inference_mode"):
-        return (
-            f"Make the view{made} outside `{evidence.refused}` if a gradient is to pass through the write. "
-            f"If none is, put the write{at(example.write)} under `with torch.no_grad():` too. A write that "
-            f"need not show in the view's base can also be made out of place. {edit}"
-        )
-    if evidence.refused == "function":
-        return f"{edit} {_UNSEEN_BY_OTHERS} So does letting the Function{made} return a `.clone()`."
-    return (
-        f"{edit} {_UNSEEN_BY_OTHERS} In that case, take each part{made} by slicing or with `narrow`, whose "
-        "views may be written."
+        caveat = "If the leaf itself must change, write under `with torch.no_grad():` instead."
+    elif is_from_backward_hook(evidence):
+        caveat = "To keep the write, replace the full backward hook by `Tensor.register_hook`."
+    elif evidence.refused == "several_views":
+        caveat = "If the write must show in the whole tensor, take the parts by slicing or with `narrow`."
+    else:
+        caveat = "That changes results if the write must also show in the tensor that it is a view of."
+    for remedy in (*switch_off_inplace(finding, read), rewrite):
+        yield remedy._replace(why="PyTorch can follow that.", caveat=caveat, risk=_NO_GRADIENT)
+
+
+def _update(example: Example, read: Reader, by_gradient: bool, caveat: str) -> Iterator[Remedy]:
+    write = parse_write(example.write.frame)
+    own = set(re.findall(r"\w+", write.target)) if write else set()
+    yield from Remedy(
+        "Put `with torch.no_grad():` around the write",
+        "No gradient passes through an update of trained values.",
+        caveat,
+        example.write.own or example.write.shown,
+    ).spelled(
+        [
+            (edits, "" if by_gradient else _NO_GRADIENT)
+            for source, node in running(example.write.own or example.write.frame, read)
+            # Equal losses would not show that `no_grad` has cut a gradient, so only a plain update gets it.
+            if (by_gradient and not example.write.caller)
+            or {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} <= own
+            for edits in in_block(source, node, "torch.no_grad()")
+        ]
     )
 
 
@@ -82,33 +82,14 @@ def advise_freed_storage(example: Example) -> str:
     if any(runs(frame, torch_facts.FSDP) for frame in example.evidence.write.stack):
         return (
             f"Return what is computed{saved} from the `forward` of the sharded module that owns the weight, "
-            "as a tensor or in a tuple, list, dict or dataclass, and change it only out of place. FSDP freed "
-            f"the weight{freed}, and gathers it again only when backward reaches such an output. Or pass "
-            f"`reshard_after_forward=False` to that module's `fully_shard`, or {copy}. None of these changes "
-            "a result."
+            f"and change it only out of place. FSDP freed the weight{freed}, and gathers it again only when "
+            "backward reaches such an output. Or pass `reshard_after_forward=False` to that module's "
+            "`fully_shard`. Neither changes a result."
         )
     unseen = "" if example.write.stack else " The call that freed it was not seen."
     return (
         f"Free the storage{freed} after the backward call{at(example.read)}, fill it again before that, or "
         f"{copy}. None of these changes a result.{unseen}"
-    )
-
-
-def advise_checkpoints_under_ddp(example: Example) -> str:
-    evidence = example.evidence
-    other = at(locate(evidence.twin.stack)) if evidence.twin and evidence.refused == "two_checkpoints" else ""
-    places = at(example.saved) + (f" and{other}" if other and other != at(example.saved) else "")
-    unused = "" if evidence.twin and evidence.twin.stack else _TAKEN_FOR_UNUSED
-    is_torchs = any(runs(frame, torch_facts.CHECKPOINT) for frame in evidence.saved.stack)
-    edit = (
-        f"Pass `use_reentrant=False` to `checkpoint`{places}"
-        if is_torchs
-        else f"Replace the Function{places} by torch's `checkpoint(..., use_reentrant=False)`"
-    )
-    return (
-        f"{edit}, which changes no result. The reentrant kind "
-        "runs a backward pass of its own, and DDP takes a parameter's gradient from the first pass that "
-        f"reaches it.{unused} If the graph is the same at every step, `static_graph=True` for DDP also works."
     )
 
 

@@ -1,22 +1,16 @@
 """Edits that give backward a copy, and leave the write as it is."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.stacks import runs
-from torch_vprof.analysis.findings.syntax import as_write, parse_write
-from torch_vprof.analysis.fixes.copies import name_of
-from torch_vprof.analysis.fixes.edits import Edit, Fix, Source
+from torch_vprof.analysis.findings.syntax import as_write
+from torch_vprof.analysis.fixes.edits import Edit, Edits, Source
 
-_READS_COPY = "Backward then reads a tensor that the write does not touch."
 # Any other expression makes a new tensor that nobody else could write to, or no tensor at all.
 _MAY_BE_SHARED = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.IfExp | ast.BoolOp | ast.NamedExpr
 _USUAL_MODULES = ("torch", "nn", "F", "self")
 _NO_TENSORS = ("dim", "keepdim", "dtype", "device", "eps", "p", "reduction", "training", "use_reentrant")
-_SECOND_OPERANDS = ("other", "mat2", "batch2", "vec", "tensor", "weight", "exponent", "target")
 
 
 def written_parts(source: Source, node: ast.AST) -> set[ast.AST]:
@@ -44,55 +38,31 @@ def _asks_for_inplace(keyword: ast.keyword) -> bool:
     return keyword.arg == torch_facts.INPLACE_ARGUMENT.text and ast.unparse(keyword.value) != "False"
 
 
-def clone_result(source: Source, node: ast.AST) -> Iterator[Fix]:
-    if isinstance(node, ast.Call | ast.BinOp) and not isinstance(source.parent(node), ast.Expr):
-        yield Fix(_cloned(source, node), f"Go on with a clone of the result. {_READS_COPY}")
-
-
-def clone_operand(source: Source, node: ast.AST, example: Example, is_operator: bool) -> Iterator[Fix]:
-    """One fix for each operand that may be the saved tensor, the likeliest first.
-
-    `is_operator` says that the node calls torch itself, and no function of the program's.
-    """
+def shared_operands(source: Source, node: ast.AST, may_be_method: bool) -> list[list[ast.expr]]:
+    """The operands that may be a saved tensor, with those together that are spelled alike."""
     operands: dict[str, list[ast.expr]] = {}
-    is_layer = is_operator and _calls_python_object(example)
-    # A layer's name may end in an underscore, and that makes no write of it.
-    written = written_parts(source, node) if isinstance(node, ast.Call) and not is_layer else set()
-    for operand in _operands(source, node, is_operator and not is_layer):
-        if isinstance(operand, _MAY_BE_SHARED) and operand not in written:
+    for operand in _operands(source, node, may_be_method):
+        if isinstance(operand, _MAY_BE_SHARED):
             operands.setdefault(ast.unparse(operand), []).append(operand)
-    write = parse_write(example.write.frame, example.evidence.write.op)
-    hints = {*_words(write.indexed or write.target if write else ""), name_of(example).rpartition(".")[2]}
-    texts = list(operands)
-    if example.evidence.role in _SECOND_OPERANDS:
-        texts = texts[1:] + texts[:1]
-    for text in sorted(texts, key=lambda text: -len(hints & _words(text))):
-        edits = tuple(edit for operand in operands[text] for edit in _cloned(source, operand))
-        yield Fix(edits, f"Give the operation a clone of `{text}`. {_READS_COPY}")
+    return list(operands.values())
 
 
-def clone_every_save(source: Source, node: ast.AST) -> Iterator[Fix]:
-    """This also reaches what a line does not name, such as a layer's weights."""
-    return in_block(
-        source,
-        node,
-        "{0}.autograd.graph.saved_tensors_hooks({0}.clone, lambda saved: saved)",
-        "Keep a clone of each tensor that this statement saves. Backward then reads the clones, which "
-        "costs their memory, and the write can stay.",
-    )
+def cloned(source: Source, node: ast.expr) -> Edits:
+    if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+        return source.insert(source.start(node), "("), source.insert(source.end(node), ").clone()")
+    return (source.insert(source.end(node), ".clone()"),)
 
 
-def in_block(source: Source, node: ast.AST, manager: str, reason: str) -> Iterator[Fix]:
-    """Put the node's statement under `with`. In `manager`, `{0}` is torch. `source` is the whole file."""
+def in_block(source: Source, node: ast.AST, manager: str) -> Iterator[Edits]:
+    """Put the node's statement under `with`. Only a whole file tells what it calls `torch`."""
     statements = (each for each in source.outwards(node) if isinstance(each, ast.stmt))
     statement = next((each for each in statements if source.indentation(each) is not None), None)
     # The manager would stay on in whatever runs while the statement is suspended.
-    if statement is None or any(
-        isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(statement)
-    ):
+    pauses = ast.Yield | ast.YieldFrom | ast.Await
+    if not source.is_whole or not statement or any(isinstance(each, pauses) for each in ast.walk(statement)):
         return
     torch, imports = _torch_name(source)
-    header = f"with {manager.format(torch)}:"
+    header = f"with {manager.replace('torch', torch)}:"
     indentation = source.indentation(statement) or ""
     in_strings = {
         line
@@ -105,7 +75,7 @@ def in_block(source: Source, node: ast.AST, manager: str, reason: str) -> Iterat
         for line in range(statement.lineno, (statement.end_lineno or 0) + 1)
         if line not in in_strings and source.lines[line - 1].strip()
     ]
-    yield Fix((*imports, source.line_before(statement, header), *indents), reason)
+    yield *imports, source.line_before(statement, header), *indents
 
 
 def _torch_name(source: Source) -> tuple[str, list[Edit]]:
@@ -123,11 +93,6 @@ def _torch_name(source: Source) -> tuple[str, list[Edit]]:
     first = next((each for each in code if str(getattr(each, "module", "")).startswith("torch")), code[0])
     line = min(each.lineno for each in [first, *getattr(first, "decorator_list", ())])
     return "torch", [source.line_before(first, "import torch")._replace(start=(line, 0), end=(line, 0))]
-
-
-def _calls_python_object(example: Example) -> bool:
-    parts = torch_facts.LAYERS, torch_facts.CUSTOM_FUNCTION
-    return any(runs(frame, *parts) for frame in example.saved.below)
 
 
 def _operands(source: Source, node: ast.AST, may_be_method: bool) -> Iterator[ast.expr]:
@@ -153,13 +118,3 @@ def _is_module(source: Source, node: ast.expr) -> bool:
     imported = {(n.asname or n.name).split(".")[0] for n in ast.walk(source.tree) if isinstance(n, ast.alias)}
     is_attribute = path[0] == "self" and len(path) > 1
     return all(map(str.isidentifier, path)) and path[0] in {*_USUAL_MODULES, *imported} and not is_attribute
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W\d]\w*", text)) - {"self", "data"}
-
-
-def _cloned(source: Source, node: ast.expr) -> tuple[Edit, ...]:
-    if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
-        return source.insert(source.start(node), "("), source.insert(source.end(node), ").clone()")
-    return (source.insert(source.end(node), ".clone()"),)

@@ -1,61 +1,36 @@
 """Edits after which a write no longer lands in the saved tensor. They may change what other code sees."""
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.syntax import Write, as_write
-from torch_vprof.analysis.fixes.edits import Edit, Fix, Source
-from torch_vprof.analysis.fixes.rewrites import NEW_TENSOR, ON_COPY, Rewrite
+from torch_vprof.analysis.fixes.edits import Edit, Edits, Source
 
 _INPLACE = torch_facts.INPLACE_ARGUMENT.text
 _MOST_CONSTRUCTORS_TRIED_ALONE = 3
-_UNUSED = (
-    "Nothing after that line uses `{}`, so the write now has no effect. If its result was meant to be used, "
-    "return it or store it."
-)
 
 
-def spell_out(source: Source, node: ast.AST, write: Write, rewrite: Rewrite) -> Fix | None:
-    """The edits that `rewrite` puts in words."""
-    statement = next(each for each in source.outwards(node) if isinstance(each, ast.stmt))
-    target = rewrite.rebinds
-    if target is None:
-        return None
-    parts = (each for each in ast.walk(statement) if isinstance(each, ast.Subscript))
-    as_written = next((source.text(each) for each in parts if ast.unparse(each) == target), target)
-    target = as_written if as_written.isprintable() else target
-    if rewrite.reason == ON_COPY:
-        if source.indentation(statement) is None:
-            return None
-        edits = [source.line_before(statement, f"{target} = {target}.clone()")]
-        return Fix(tuple(edits), f"Clone `{target}` before the write. {ON_COPY}")
+def clone_before(source: Source, statement: ast.stmt, target: str) -> Edits:
+    if source.indentation(statement) is None:
+        return ()
+    return (source.line_before(statement, f"{target} = {target}.clone()"),)
+
+
+def spell_out(source: Source, node: ast.AST, write: Write, target: str) -> Edits:
+    """Where the write is a statement of its own, its result is bound to `target`."""
+    statement = source.statement(node)
     if isinstance(statement, ast.AugAssign) and write.form == "augmented":
-        edits = [_binary(source, statement, write.symbol)]
-    elif edit := _without_write(source, node, write):
-        is_alone = isinstance(statement, ast.Expr) and as_write(statement.value) == write
-        edits = [source.insert(source.start(statement), f"{target} = "), edit] if is_alone else [edit]
-    else:
-        return None
-    return Fix(tuple(edits), f"Compute `{target}` out of place. {NEW_TENSOR}")
+        return (_binary(source, statement, write.symbol),)
+    if (edit := _without_write(source, node, write)) is None:
+        return ()
+    binding = source.insert(source.start(statement), f"{target} = ")
+    return (binding, edit) if is_alone(statement, write) else (edit,)
 
 
-def warn_if_unused(fix: Fix, source: Source, node: ast.AST, name: str) -> Fix:
-    """`source` must be the whole file."""
-    statement = next(each for each in source.outwards(node) if isinstance(each, ast.stmt))
-    if not name.isidentifier() or not isinstance(statement, ast.Expr | ast.AugAssign | ast.Assign):
-        return fix
-    if isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript):
-        return fix
-    around = list(source.outwards(statement))
-    scope = next(each for each in around if isinstance(each, ast.FunctionDef | ast.Module))
-    loops = [each for each in around[: around.index(scope)] if isinstance(each, ast.For | ast.While)]
-    since = loops[-1].lineno if loops else (statement.end_lineno or 0) + 1
-    used = any(isinstance(n, ast.Name) and n.id == name and n.lineno >= since for n in ast.walk(scope))
-    return fix if used else fix._replace(caveat=_UNUSED.format(name))
+def is_alone(statement: ast.stmt, write: Write) -> bool:
+    return as_write(statement.value if isinstance(statement, ast.Expr) else statement) == write
 
 
 def _binary(source: Source, statement: ast.AugAssign, symbol: str) -> Edit:
@@ -80,25 +55,23 @@ def _without_write(source: Source, node: ast.AST, write: Write) -> Edit | None:
     return None
 
 
-def switch_off_in_call(source: Source, node: ast.AST) -> Iterator[Fix]:
-    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call) and _inplace_flag(each)]
-    yield from _switched_off([(source, call) for call in calls[:1]], "to the call")
+def inplace_calls(node: ast.AST) -> list[ast.Call]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Call) and _inplace_flag(each)]
 
 
-def switch_off_in_constructor(sources: Sequence[Source], kind: str, names: Sequence[str]) -> Iterator[Fix]:
+def inplace_constructors(
+    sources: Sequence[Source], kind: str, names: Sequence[str]
+) -> Iterator[list[tuple[Source, ast.Call]]]:
     """`names` are the modules that wrote. No trace says where a module was built, so several are offered."""
-    calls = [(source, call) for source in sources for call in _calls(source, kind) if _inplace_flag(call)]
+    calls = [(source, call) for source in sources for call in calls_of(source, kind) if _inplace_flag(call)]
     attributes = {name.rpartition(".")[2] for name in names}
     named = [(source, call) for source, call in calls if _assigned_to(source, call) in attributes]
     alone = [[call] for call in calls] if len(calls) <= _MOST_CONSTRUCTORS_TRIED_ALONE else []
-    for group in (named, *alone, calls):
-        yield from _switched_off(group, f"where the `{kind}` is built")
+    return filter(None, (named, *alone, calls))
 
 
-def _switched_off(calls: Sequence[tuple[Source, ast.Call]], where: str) -> Iterator[Fix]:
-    edits = tuple(source.replace(flag, "False") for source, call in calls if (flag := _inplace_flag(call)))
-    if edits:
-        yield Fix(edits, f"Pass `{_INPLACE}=False` {where}. {NEW_TENSOR}")
+def switch_off(calls: Sequence[tuple[Source, ast.Call]]) -> Edits:
+    return tuple(source.replace(flag, "False") for source, call in calls if (flag := _inplace_flag(call)))
 
 
 def _inplace_flag(call: ast.Call) -> ast.expr | None:
@@ -112,31 +85,10 @@ def _assigned_to(source: Source, call: ast.Call) -> str | None:
     return ast.unparse(parent.targets[0]).rpartition(".")[2] if isinstance(parent, ast.Assign) else None
 
 
-def buffer_sync_option(example: Example) -> str:
-    version = tuple(int(part) for part in re.findall(r"[0-9]{1,4}", example.torch or "")[:2])
-    newer = torch_facts.DDP_FORWARD_SYNC_BUFFERS
-    return (newer if version >= newer.since else torch_facts.DDP_BROADCAST_BUFFERS).text
-
-
-def stop_buffer_sync(sources: Sequence[Source], example: Example) -> Iterator[Fix]:
-    option, ddp = buffer_sync_option(example), torch_facts.WRAPPERS_OF_MODULE[0].text
-    edits = tuple(_pass_false(source, call, option) for source in sources for call in _calls(source, ddp))
-    if edits:
-        yield Fix(
-            edits,
-            f"Pass `{option}=False` to `{ddp}`. A forward then leaves the saved buffers alone.",
-            "Each rank now keeps its own buffers, so running statistics can drift apart. `SyncBatchNorm` "
-            "keeps those in step.",
-        )
-
-
-def stop_reentering(source: Source, node: ast.AST) -> Iterator[Fix]:
+def stop_reentering(source: Source, node: ast.AST) -> Iterator[Edit]:
     call = _reentrant_call(source, node) if isinstance(node, ast.stmt) else node
     if isinstance(call, ast.Call) and _arguments(call):
-        yield Fix(
-            (_pass_false(source, call, "use_reentrant"),),
-            "Pass `use_reentrant=False`. The checkpoint then recomputes inside the same graph.",
-        )
+        yield pass_false(source, call, "use_reentrant")
 
 
 def _reentrant_call(source: Source, statement: ast.stmt) -> ast.Call | None:
@@ -147,12 +99,12 @@ def _reentrant_call(source: Source, statement: ast.stmt) -> ast.Call | None:
         if isinstance(each, ast.Call)
     }
     calls = [call for call, flag in flags.items() if flag != ["False"]]
-    named = _calls(source, "checkpoint")
+    named = calls_of(source, "checkpoint")
     found = [call for call in calls if flags[call]] or [call for call in calls if call in named] or calls
     return found[0] if len(found) == 1 else None
 
 
-def _pass_false(source: Source, call: ast.Call, option: str) -> Edit:
+def pass_false(source: Source, call: ast.Call, option: str) -> Edit:
     for keyword in call.keywords:
         if keyword.arg == option:
             return source.replace(keyword.value, "False")
@@ -163,7 +115,7 @@ def _pass_false(source: Source, call: ast.Call, option: str) -> Edit:
     return source.insert((line, column - 1) if in_brackets else last, f", {option}=False")
 
 
-def _calls(source: Source, name: str) -> list[ast.Call]:
+def calls_of(source: Source, name: str) -> list[ast.Call]:
     nodes = list(ast.walk(source.tree))
     names = {name} | {n.asname for n in nodes if isinstance(n, ast.alias) and n.name == name and n.asname}
     return [

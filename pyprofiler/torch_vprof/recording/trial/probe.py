@@ -1,4 +1,4 @@
-"""Fix the seeds, note the losses and gradients of each backward pass, and stop when told to."""
+"""Make a run repeatable, note what each backward pass gives, and stop when told to."""
 
 import gc
 import os
@@ -6,8 +6,9 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Client, Connection
 from typing import Any, cast
 
@@ -21,33 +22,54 @@ from torch_vprof.recording.identity import current_identity
 from torch_vprof.recording.models import name_all
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
-from torch_vprof.recording.trial.lifting import LiftRefusals
-from torch_vprof.recording.trial.protocol import Pass, Plan, Sketch
-from torch_vprof.recording.trial.sketching import sketch
+from torch_vprof.recording.trial.digests import digest
+from torch_vprof.recording.trial.protocol import Digest, Pass, Plan
+from torch_vprof.recording.trial.refused_writes import AllowRefusedWrites
+from torch_vprof.recording.trial.state import digest_state
 
 _STOPPED = 75  # not 0, so that a launcher or a shell script stops too
+_ENGINE_ARGUMENTS = (
+    *("tensors", "grad_tensors", "keep_graph", "create_graph"),
+    *("inputs", "allow_unreachable", "accumulate_grad"),
+)
 
 
 def install(plan: Plan, settings: Settings) -> None:
-    _seed(current_identity().rank)
-    if plan.plain:
+    _make_repeatable(current_identity().rank)
+    if plan.mode.plain:
         setattr(torch.utils.checkpoint, "checkpoint", _call_directly)  # noqa: B010
         torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved).__enter__()
-    lifter = LiftRefusals()
-    if plan.lenient:
-        cast(Any, lifter).__enter__()
-    name = torch_facts.ENGINE_CALL.functions[0]
-    probe = _Probe(plan.socket, settings, getattr(torch.autograd, name), lifter)
-    setattr(torch.autograd, name, probe.run_backward)
+    refused = AllowRefusedWrites()
+    if plan.mode.lenient:
+        cast(Any, refused).__enter__()
+    probe = _Probe(plan, settings, refused)
+
+    # Megatron calls the engine itself, past `backward` and `grad`.
+    class Engine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **options: Any) -> Any:
+            # A compiled function may call backward, and Dynamo would then try to compile the probe.
+            compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            try:
+                options = dict(zip(_ENGINE_ARGUMENTS, args, strict=False), **options)
+                options["keep_graph"] |= plan.mode.retains
+                return probe.observe(partial(super().run_backward, **options), options)
+            finally:
+                torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+
+    torch.autograd.Variable._execution_engine = Engine()
 
 
-def _seed(seed: int) -> None:
+def _make_repeatable(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
     with suppress(ImportError):
         import numpy
 
         numpy.random.seed(seed)
+    # `use_deterministic_algorithms` would import Inductor, before the program has set its variables.
+    torch.set_deterministic_debug_mode("warn")
+    # Many programs turn this on, and then cuDNN takes whichever algorithm happens to be fastest in that run.
+    cast(Any, type(torch.backends.cudnn)).benchmark = property(lambda _: False, lambda *_: None)
 
 
 def _call_directly(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -56,13 +78,10 @@ def _call_directly(function: Callable[..., Any], *args: Any, **options: Any) -> 
 
 
 class _Probe:
-    def __init__(
-        self, socket: str, settings: Settings, engine: Callable[..., Any], lifter: LiftRefusals
-    ) -> None:
-        self._lifter = lifter
-        self._socket = socket
+    def __init__(self, plan: Plan, settings: Settings, refused: AllowRefusedWrites) -> None:
+        self._plan = plan
         self._settings = settings
-        self._engine = engine
+        self._refused = refused
         self._names: Any = WeakIdKeyDictionary()
         # Those that reentrant checkpoints reach. The leaves that a checkpoint makes of its inputs are dead
         # by the end of the pass, and a run without checkpoints has none.
@@ -74,33 +93,36 @@ class _Probe:
         self._connection: Connection | None = None
         self._lock = threading.Lock()
 
-    def run_backward(self, roots: Sequence[Any], *args: Any, **options: Any) -> Any:
+    def observe(self, run: Callable[[], Any], options: dict[str, Any]) -> Any:
+        roots, inputs = options["tensors"], options.get("inputs") or ()
         losses = [root for root in roots if isinstance(root, torch.Tensor)]
         if any(map(is_fake, losses)):  # the compiler is tracing, which it skips once its cache is warm
-            return self._engine(roots, *args, **options)
+            return run()
         accumulates = options.get("accumulate_grad")
         nodes = _nodes(roots) if accumulates else []
         leaves = _leaves(roots, nodes) if accumulates else []
         if torch._C._current_graph_task_id() != -1:
             self._nested_leaves += map(weakref.ref, leaves)
-            return self._engine(roots, *args, **options)
-        noted = self._sketches([("", loss) for loss in losses])
+            return run()
+        noted = _digests([("", loss) for loss in losses])
+        # Before the pass, since after a refused write all that it computes is wrong.
+        with _unseen(), torch._C.DisableTorchFunction():
+            state = digest_state(sys._getframe())
         try:
-            result = self._engine(roots, *args, **options)
+            result = run()
         except Exception:
             self._send(noted, ())
             raise
         finally:
             nested, self._nested_leaves = self._nested_leaves, []
         leaves += [leaf for reference in nested if (leaf := reference()) is not None]
-        inputs = args[3] if len(args) > 3 else ()
         gradients = self._accumulated(leaves, bool(inputs)) if accumulates else self._named(inputs, result)
         reached = self._reached(leaves) if accumulates else ()
-        self._send(noted, self._sketches(gradients), reached=reached, reuses_graph=_mark_as_run(nodes))
+        self._send(noted, _digests(gradients), reached=reached, reuses_graph=_mark_as_run(nodes), state=state)
         return result
 
     def _reached(self, leaves: list[torch.Tensor]) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        operands, self._lifter.operands = self._lifter.operands, []
+        operands, self._refused.operands = self._refused.operands, []
         unique = list({id(leaf): leaf for leaf in (*leaves, *_leaves(operands, _nodes(operands)))}.values())
         self._learn_names(unique)
         return tuple(
@@ -110,10 +132,10 @@ class _Probe:
     def _accumulated(self, leaves: list[torch.Tensor], only_some: bool) -> list[tuple[str, torch.Tensor]]:
         self._learn_names(leaves)
         # FSDP moves a gradient from the gathered parameter, which is the leaf, to its shard.
-        if not only_some and any(leaf.grad is None and leaf.requires_grad for leaf in leaves):
+        if not only_some and any(_gradient(leaf) is None and leaf.requires_grad for leaf in leaves):
             leaves = [*leaves, *(tensor for tensor in self._names if tensor.is_leaf)]
         unique = list({id(leaf): leaf for leaf in leaves}.values())
-        return self._named(unique, [leaf.grad for leaf in unique])
+        return self._named(unique, [_gradient(leaf) for leaf in unique])
 
     def _named(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> list[tuple[str, torch.Tensor]]:
         self._learn_names(inputs)
@@ -133,26 +155,38 @@ class _Probe:
                     whole = name if b"." in name or not name else model + b"." + name
                     self._names.setdefault(tensor, whole.decode())
 
-    def _sketches(self, tensors: list[tuple[str, torch.Tensor]]) -> tuple[Sketch, ...]:
-        try:
-            with torch.no_grad(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():
-                return tuple(sketch(name, tensor) for name, tensor in tensors)
-        except (RuntimeError, TypeError):  # a subclass or a layout that does not give its elements
-            return ()
-
-    def _send(self, losses: tuple[Sketch, ...], gradients: tuple[Sketch, ...], **graph: Any) -> None:
+    def _send(self, losses: tuple[Digest, ...], gradients: tuple[Digest, ...], **rest: Any) -> None:
         RECORDER.flush(self._settings, wait=True)
         with self._lock:
             try:
-                self._connection = self._connection or Client(self._socket)
-                lifted = len(self._lifter.lines)
-                self._connection.send(Pass(current_identity().rank, losses, gradients, lifted, **graph))
+                self._connection = self._connection or Client(self._plan.socket)
+                allowed = len(self._refused.lines)
+                self._connection.send(Pass(current_identity().rank, losses, gradients, allowed, **rest))
                 self._connection.recv_bytes()
             except (OSError, EOFError):
-                for stream in (sys.stdout, sys.stderr):
-                    with suppress(Exception):
-                        stream.flush()
+                if self._plan.unwinds:
+                    sys.exit(_STOPPED)
                 os._exit(_STOPPED)
+
+
+def _gradient(leaf: torch.Tensor) -> torch.Tensor | None:
+    """Megatron adds each gradient to `main_grad`, and leaves nothing or a placeholder in `grad`."""
+    main = getattr(leaf, "main_grad", None)
+    return main if isinstance(main, torch.Tensor) else leaf.grad
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    with torch.no_grad(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():
+        yield
+
+
+def _digests(tensors: list[tuple[str, torch.Tensor]]) -> tuple[Digest, ...]:
+    try:
+        with _unseen():
+            return tuple(digest(name, tensor) for name, tensor in tensors)
+    except (RuntimeError, TypeError):  # a subclass or a layout that does not give its elements
+        return ()
 
 
 def _nodes(roots: Sequence[Any]) -> list[Any]:

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import Location, locate
-from torch_vprof.analysis.fixes.candidates import suggestion
-from torch_vprof.reports.prose.kinds import advise
+from torch_vprof.reports.prose.kinds import advise, first_remedy
 from torch_vprof.trace.model import Moment, TensorInfo
 
 
@@ -58,13 +57,12 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
 
 
 def _fix(finding: Finding) -> dict[str, Any] | None:
-    if (suggested := suggestion(finding.example)) is None:
-        return None
+    remedy = first_remedy(finding)
     edits = [
         {"file": file, "start": list(start), "end": list(end), "replacement": replacement}
-        for file, start, end, replacement in suggested[2].edits
+        for file, start, end, replacement in remedy.edits
     ]
-    return {"reason": suggested[2].reason, "edits": edits}
+    return {"reason": f"{remedy.action}. {remedy.why}", "edits": edits} if edits else None
 
 
 def _tensor(tensor: TensorInfo) -> dict[str, Any]:

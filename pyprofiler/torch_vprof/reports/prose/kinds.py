@@ -1,19 +1,18 @@
 """What each kind of finding means. A new kind is one row of `KINDS`, and every format then shows it."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example, compares_outputs
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.fixes import refusal_advice
-from torch_vprof.analysis.fixes.advice import advise_write
 from torch_vprof.analysis.fixes.backward_advice import advise_recompute_mismatch, advise_shared_gradient
-from torch_vprof.analysis.fixes.graph_advice import (
-    advise_freed_graph,
-    advise_nan,
-    advise_reentrant_checkpoint,
-)
+from torch_vprof.analysis.fixes.edits import Source
+from torch_vprof.analysis.fixes.graph_advice import advise_freed_graph, advise_nan, reentrant_remedies
+from torch_vprof.analysis.fixes.remedy import Remedies, Remedy, in_words
+from torch_vprof.analysis.fixes.write_advice import circumstances, write_remedies
 from torch_vprof.reports.prose import repair, sides, tensor
 from torch_vprof.trace.model import Evidence
 
@@ -21,7 +20,7 @@ from torch_vprof.trace.model import Evidence
 class FindingKind(NamedTuple):
     headline: Callable[[Evidence], str]
     sides: Callable[[Finding], list[sides.Side]]
-    advice: Callable[[Example], str]
+    remedies: Remedies
     # What a timeline calls the save, the write (None if this kind has none) and the read.
     life: tuple[str, str | None, str] = ("saved", "written", "read")
     note: Callable[[Finding], str] = lambda finding: ""
@@ -104,7 +103,7 @@ KINDS = {
     "conflict": FindingKind(
         headline=_conflict_headline,
         sides=lambda finding: sides.save_and_write(finding, versions=True),
-        advice=advise_write,
+        remedies=write_remedies,
         note=lambda finding: "" if finding.raised or repair.was_asked(finding) else _NOT_REACHED,
         messages=(torch_facts.SAVE_MODIFIED_ERROR, torch_facts.VIEW_MODIFIED_ERROR),
     ),
@@ -113,13 +112,13 @@ KINDS = {
             f"{tensor.subject(evidence)} changed before backward read it, and PyTorch raised nothing"
         ),
         sides=sides.save_and_write,
-        advice=advise_write,
+        remedies=write_remedies,
         note=_silent_note,
     ),
     "recompute_mismatch": FindingKind(
         headline=_mismatch_headline,
         sides=sides.save_and_checkpoint,
-        advice=advise_recompute_mismatch,
+        remedies=in_words(advise_recompute_mismatch),
         life=("saved", None, "recomputed"),
         note=_mismatch_note,
         messages=tuple(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
@@ -129,39 +128,35 @@ KINDS = {
             f"backward overwrote a gradient that {evidence.holder or 'autograd.grad'} had yet to use"
         ),
         sides=sides.source_and_write,
-        advice=advise_shared_gradient,
+        remedies=in_words(advise_shared_gradient),
         life=("shared", "written", "used"),
         note=_silent_note,
     ),
     "freed_graph": FindingKind(
         headline=lambda evidence: "backward needed a graph that an earlier backward had freed",
         sides=sides.save_and_two_backwards,
-        advice=advise_freed_graph,
+        remedies=in_words(advise_freed_graph),
         life=("saved", "freed", "needed again"),
         messages=(torch_facts.FREED_GRAPH_ERROR,),
     ),
     "reentrant_checkpoint": FindingKind(
         headline=_reentrant_headline,
         sides=sides.checkpoint_and_backward,
-        advice=lambda example: (
-            refusal_advice.advise_checkpoints_under_ddp(example)
-            if example.evidence.refused
-            else advise_reentrant_checkpoint(example)
-        ),
+        remedies=reentrant_remedies,
         life=("checkpoint", None, "backward"),
         messages=(torch_facts.REENTRANT_GRAD_ERROR, torch_facts.READY_TWICE_ERROR.text),
     ),
     "ready_twice": FindingKind(
         headline=_ready_twice_headline,
         sides=sides.two_backwards,
-        advice=refusal_advice.advise_ready_twice,
+        remedies=in_words(refusal_advice.advise_ready_twice),
         life=("backward", None, "backward again"),
         messages=(torch_facts.READY_TWICE_ERROR.text,),
     ),
     "forbidden_write": FindingKind(
         headline=_forbidden_headline,
         sides=sides.origin_and_write,
-        advice=refusal_advice.advise_forbidden_write,
+        remedies=refusal_advice.refusal_remedies,
         life=("made", "written", "refused"),
         messages=(torch_facts.LEAF_WRITE_ERROR, torch_facts.VIEW_WRITE_ERROR),
     ),
@@ -170,7 +165,7 @@ KINDS = {
             f"the memory of {tensor.subject(evidence)} was freed before backward read it"
         ),
         sides=sides.save_and_freeing,
-        advice=refusal_advice.advise_freed_storage,
+        remedies=in_words(refusal_advice.advise_freed_storage),
         life=("saved", "freed", "read"),
         note=lambda finding: "" if finding.raised else _UNCHECKED_READ,
         messages=tuple(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
@@ -178,14 +173,16 @@ KINDS = {
     "nan": FindingKind(
         headline=lambda evidence: f"{evidence.node or 'a backward node'} returned the first NaN",
         sides=sides.forward_and_backward,
-        advice=advise_nan,
+        remedies=in_words(advise_nan),
         life=("forward", None, "backward"),
     ),
 }
 _FROM_A_NEWER_RELEASE = FindingKind(
     headline=lambda evidence: "a kind of finding that a newer release recorded",
     sides=sides.save_and_write,
-    advice=lambda example: f"Upgrade torch-vprof: this release does not know `{example.evidence.kind}`.",
+    remedies=in_words(
+        lambda example: f"Upgrade torch-vprof: this release does not know `{example.evidence.kind}`."
+    ),
 )
 
 
@@ -205,8 +202,15 @@ def sides_of(finding: Finding) -> list[sides.Side]:
     return kind_of(finding.example).sides(finding)
 
 
+def first_remedy(finding: Finding) -> Remedy:
+    """The best that needs no edit of a library, if there is one. It is made from the trace's lines alone."""
+    remedies = kind_of(finding.example).remedies(finding, Source.recorded)
+    best = next(remedies)
+    return next((each for each in chain([best], remedies) if not each.in_library), best)
+
+
 def advise(finding: Finding) -> str:
-    return kind_of(finding.example).advice(finding.example)
+    return first_remedy(finding).text(circumstances(finding.example))
 
 
 def facts(finding: Finding) -> list[tuple[str, str]]:

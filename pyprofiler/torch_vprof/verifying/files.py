@@ -4,14 +4,16 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from torch_vprof.analysis.fixes.edits import Fix, Source
-from torch_vprof.analysis.fixes.patch import Change, path_in_package
-from torch_vprof.proving.running import CannotProve, Command
+from torch_vprof.analysis.fixes.edits import Edits, Source
+from torch_vprof.analysis.fixes.patch import Change
 from torch_vprof.trace.model import Frame
+from torch_vprof.verifying.confining import CannotVerify
+from torch_vprof.verifying.installed import path_in_package
+from torch_vprof.verifying.running import Command
 
 Edited = Mapping[str, bytes]  # by real path
 
@@ -34,18 +36,20 @@ class Files:
     def is_installed(self, frame: Frame) -> bool:
         """An installer may link site-packages to a cache of its own, so the real path alone does not tell."""
         path = self.path(frame)
-        self._in_package[path] = self._in_package.get(path) or path_in_package(frame.file, path)
+        self._in_package[path] = (
+            self._in_package.get(path) or path_in_package(frame.file) or path_in_package(path)
+        )
         return self._in_package[path] is not None
 
     def read(self, frame: Frame, edited: Edited) -> Source | None:
         path = self.path(frame)
-        if path in self.unreadable or not frame.source:
+        if path in self.unreadable or (not frame.source and os.path.exists(path)):
             return None
         try:
             source = self._source(path, edited)
         except (OSError, SyntaxError, ValueError) as error:
             reason = "it is not a file" if isinstance(error, FileNotFoundError) else str(error)
-            self.unreadable[path if os.path.exists(path) else frame.file] = reason
+            self.unreadable[path] = reason
             return None
         if not source.holds(frame):
             raise _changed(path)
@@ -62,9 +66,8 @@ class Files:
             self._parsed[key] = Source.decode(*key)
         return self._parsed[key]
 
-    def with_fixes(self, edited: Edited, fixes: Iterable[Fix]) -> Edited | None:
-        """None where the fixes overlap, or give no valid Python."""
-        edits = [edit for fix in fixes for edit in fix.edits]
+    def with_edits(self, edited: Edited, edits: Edits) -> Edited | None:
+        """None where the edits overlap, or give no valid Python."""
         result = dict(edited)
         try:
             for path in {edit.file for edit in edits}:
@@ -81,10 +84,11 @@ class Files:
     def _change(self, path: str, edited: Edited) -> Change:
         return Change(path, self._originals[path], edited[path], self._in_package.get(path))
 
-    def changes(self, edited: Edited) -> list[Change]:
+    def changes(self, edited: Edited, since: Edited) -> list[Change]:
         changes = [self._change(path, edited) for path in sorted(edited)]
         _refuse_changed(changes)
-        return changes
+        changes = [each._replace(before=since.get(each.path, each.before)) for each in changes]
+        return [each for each in changes if each.before != each.after]
 
 
 def write(changes: Sequence[Change]) -> None:
@@ -109,5 +113,5 @@ def _refuse_changed(changes: Sequence[Change]) -> None:
             raise _changed(change.path)
 
 
-def _changed(path: str) -> CannotProve:
-    return CannotProve(f"{path} has changed since it was recorded; run `vprof fix` again")
+def _changed(path: str) -> CannotVerify:
+    return CannotVerify(f"{path} has changed since it was recorded; run `vprof fix` again")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import time
@@ -17,8 +16,9 @@ from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.job.load import load_job
 from torch_vprof.recording.settings import Settings
-from torch_vprof.recording.trial.protocol import VARIABLE, Pass, Plan
+from torch_vprof.recording.trial.protocol import VARIABLE, Mode, Pass, Plan
 from torch_vprof.trace.model import TraceError
+from torch_vprof.verifying.confining import CannotVerify, Supervision
 
 Process = tuple[int, int]  # a rank, and how many processes of that rank came before
 Step = tuple[Process, int]
@@ -27,20 +27,23 @@ _POLL_SECONDS = 0.05
 # How long a process waits between two passes for the others to get there. It cannot wait for good, since they
 # may need something that it sends afterwards.
 _HOLD_SECONDS = 5.0
-_EXIT_SECONDS = 5.0
 _OUTPUT_SHOWN = 2000
-
-
-class CannotProve(Exception):
-    """The command cannot be run or observed. The message says why."""
+# Without the second and third, cuBLAS and Inductor give other bits from run to run.
+_REPEATABLE = {
+    "PYTHONHASHSEED": "0",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "TORCHINDUCTOR_DETERMINISTIC": "1",
+}
 
 
 class Command(NamedTuple):
     words: list[str]
     environment: Callable[[Settings], dict[str, str]]
     folder: Path  # ours alone, for traces and edited copies
-    ignore: tuple[str, ...] = ()
-    tolerance: float = 0.0
+    supervision: Supervision
+    ignore: tuple[str, ...]
+    tolerance: float
+    audit: bool
 
     def copy_of(self, path: str) -> str:
         return f"{self.folder}/edited{path}"
@@ -49,17 +52,16 @@ class Command(NamedTuple):
 class Run:
     """Iterate over `passes()` inside a `with` block. Leaving the block ends the command."""
 
-    def __init__(
-        self, command: Command, edited: Mapping[str, bytes], repair: bool, plain: bool, lenient: bool
-    ) -> None:
+    def __init__(self, command: Command, edited: Mapping[str, bytes], repair: bool, mode: Mode) -> None:
         self.counts: dict[Process, int] = {}
         self.status: int | None = None  # None unless the command ended by itself
         self._command = command
         self._traces = command.folder / "traces"
-        self._settings = Settings(str(self._traces), run_id=uuid.uuid4().hex, repair=repair)
-        self._plan = Plan(
-            str(command.folder / "socket"), {p: command.copy_of(p) for p in edited}, plain, lenient
+        self._settings = Settings(
+            str(self._traces), run_id=uuid.uuid4().hex, audit=command.audit, repair=repair
         )
+        copies = {path: command.copy_of(path) for path in edited}
+        self._plan = Plan(str(command.folder / "socket"), copies, not command.supervision.is_confined, mode)
         self._edited = edited
         self._connections: dict[Connection, Process | None] = {}
         self._waiting: dict[Connection, float] = {}  # for an answer, and since when
@@ -72,11 +74,12 @@ class Run:
                 self._start(stack)
             except OSError as error:
                 name = error.filename or self._plan.socket
-                raise CannotProve(f"cannot run the command: {name!r}: {error.strerror or error}") from error
+                raise CannotVerify(f"cannot run the command: {name!r}: {error.strerror or error}") from error
             self._cleanup = stack.pop_all()
         return self
 
     def _start(self, stack: ExitStack) -> None:
+        supervision = self._command.supervision
         shutil.rmtree(self._traces, ignore_errors=True)
         for path, data in self._edited.items():
             copy = Path(self._plan.edited[path])
@@ -84,13 +87,13 @@ class Run:
             copy.write_bytes(data)
         Path(self._plan.socket).unlink(missing_ok=True)
         self._listener = stack.enter_context(socket.create_server(self._plan.socket, family=socket.AF_UNIX))
-        environment = {"PYTHONHASHSEED": "0", **self._command.environment(self._settings)}
+        environment = _REPEATABLE | self._command.environment(self._settings) | supervision.environment
         environment |= {VARIABLE: self._plan.encode(), "VPROF_AUDIT_INTERVAL": "1"}
         # To rewrite assertions, pytest would read the original of an edited test.
         environment["PYTEST_ADDOPTS"] = f"{environment.get('PYTEST_ADDOPTS', '')} --assert=plain"
         with open(self._command.folder / "output", "wb") as output:
             self._process = subprocess.Popen(
-                self._command.words,
+                [*supervision.prefix, *self._command.words],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -168,18 +171,13 @@ class Run:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_SHOWN))
             return file.read().decode(errors="replace").strip()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._interrupted = kind is not None
+    def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
     def _end(self) -> None:
+        """The supervisor returns once every process of the command has ended."""
+        self._process.terminate()
         self._listener.close()
         for connection in self._connections:
             connection.close()
-        # A launcher passes SIGTERM on to workers that it has put in sessions of their own.
-        for number, patience in ((signal.SIGTERM, not self._interrupted), (signal.SIGKILL, True)):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS * patience)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
         self._process.wait()

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch_vprof import torch_facts
 
 
-class LiftRefusals(TorchFunctionMode):
+class AllowRefusedWrites(TorchFunctionMode):
     """Such a write is made again behind autograd's back. The losses are then right, and the gradients not."""
 
     def __init__(self) -> None:

@@ -1,1 +1,0 @@
-"""The runs of `vprof fix`, and its search for edits that give the true gradient."""
