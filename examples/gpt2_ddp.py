@@ -1,4 +1,4 @@
-"""Fine-tune GPT-2 on two ranks. At step 3, rank 1 turns on a hook that clips an activation in place.
+"""Train a classifier on GPT-2, on two ranks. The first padded batch, rank 1's fourth, is masked in place.
 
     vprof run -o traces torchrun --standalone --nproc-per-node 2 examples/gpt2_ddp.py
     vprof analyze traces
@@ -10,37 +10,50 @@ import sys
 
 import torch
 import torch.distributed as dist
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from torch import nn
+from transformers import GPT2Config, GPT2Model
 
-TEXTS = [
-    "The backward pass needs some tensors exactly as the forward pass left them.",
-    "A write that comes in between makes the gradient wrong, or stops the job.",
-]
+PAD = 0
 
 
-def clip_outliers(module, inputs, output):
-    (activation,) = inputs
-    activation.clamp_(-1, 1)
+class GatedMean(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate = nn.Linear(width, 1)
+
+    def forward(self, hidden, padding):
+        weights = self.gate(hidden).sigmoid()
+        if padding.any():
+            weights.masked_fill_(padding.unsqueeze(-1), 0)
+        return (weights * hidden).sum(1) / weights.sum(1)
+
+
+class Classifier(nn.Module):
+    def __init__(self, gpt2):
+        super().__init__()
+        self.gpt2 = gpt2
+        self.pool = GatedMean(gpt2.config.n_embd)
+        self.head = nn.Linear(gpt2.config.n_embd, 2)
+
+    def forward(self, tokens):
+        return self.head(self.pool(self.gpt2(tokens).last_hidden_state, tokens == PAD))
 
 
 def main():
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     if "--tiny" in sys.argv:
-        gpt2 = GPT2LMHeadModel(GPT2Config(n_embd=24, vocab_size=256))
-        tokens = torch.tensor([list(TEXTS[rank].encode())])
+        gpt2 = GPT2Model(GPT2Config(n_embd=24, vocab_size=256))
     else:
-        gpt2 = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
-        tokens = AutoTokenizer.from_pretrained("openai-community/gpt2")(
-            TEXTS[rank], return_tensors="pt"
-        ).input_ids
-    model = torch.nn.parallel.DistributedDataParallel(gpt2.train())
+        gpt2 = GPT2Model.from_pretrained("openai-community/gpt2")
+    model = nn.parallel.DistributedDataParallel(Classifier(gpt2).train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    for step in range(6):
-        if (rank, step) == (1, 3):
-            gpt2.transformer.h[5].mlp.c_proj.register_forward_hook(clip_outliers)
+    batches, labels = torch.randint(1, 256, (6, 2, 16)), torch.tensor([0, 1])
+    if rank == 1:
+        batches[3, 0, 12:] = PAD
+    for step, tokens in enumerate(batches):
         optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
+        loss = nn.functional.cross_entropy(model(tokens), labels)
         loss.backward()
         optimizer.step()
         print(f"rank {rank}, step {step}: loss {loss.item():.3f}", flush=True)

@@ -4,6 +4,7 @@ import linecache
 
 import pytest
 
+from support.following import with_edits
 from support.processes import ROOT, analyze_json, torchrun, vprof
 
 EXAMPLES = ROOT / "examples"
@@ -25,9 +26,12 @@ def test_gpt2(tmp_path):
     result, report, finding = diagnose(tmp_path, *torchrun(2), EXAMPLES / "gpt2_ddp.py", "--tiny")
     assert result.returncode == 1
     assert (finding["ranks"], finding["first_step"], report["first_failed_rank"]) == ([1], 3, 1)
-    assert finding["saved"]["modules"] == ["transformer.h.5.mlp.c_proj"]
-    assert "torch.addmm" in innermost_source(finding["saved"])
-    assert innermost_source(finding["write"]) == "activation.clamp_(-1, 1)"
+    assert finding["saved"]["modules"] == ["pool"] and "sigmoid" in innermost_source(finding["saved"])
+    assert innermost_source(finding["write"]) == "weights.masked_fill_(padding.unsqueeze(-1), 0)"
+    # The README's diagnosis shows this edit, and its patch is the same.
+    followed = with_edits((EXAMPLES / "gpt2_ddp.py").read_text(), [finding])
+    line = "            weights = weights.masked_fill(padding.unsqueeze(-1), 0)\n"
+    assert line in followed and f"+{line}" in (ROOT / "README.md").read_text()
 
 
 def test_hugging_face_trainer(tmp_path):
