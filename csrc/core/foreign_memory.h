@@ -9,8 +9,10 @@
 
 namespace vprof {
 
+// A slice of another storage has that one's allocator, but no memory of its own.
 inline bool is_foreign(const c10::Storage& storage) {
-  return storage.allocator() == nullptr;
+  return storage.allocator() == nullptr ||
+         (!storage.resizable() && storage.data_ptr().get_context() != storage.data());
 }
 
 struct UnreadableMemory : std::runtime_error {

@@ -15,7 +15,7 @@ struct PassOutcome {
   std::atomic<bool> searched{false};   // names were looked for
   std::atomic<bool> told{false};       // it has had its turn at the news; see evidence/news.h
   std::atomic<bool> nan_seen{false};
-  std::atomic<int64_t> gradient_looks{0};  // see evidence/shared_gradients.h
+  std::atomic<int64_t> gradient_looks_left{0};  // see evidence/shared_gradients.h
   std::atomic<const SavedVariable*> raised_at{nullptr};
   // With nan=True: whether a gradient was float16, and the largest of the scalar gradients with which the
   // pass began, or 0. A loss scaler's factor shows there.

@@ -1,5 +1,6 @@
 #include "core/python_calls.h"
 
+#include <condition_variable>
 #include <thread>
 
 #include "core/state.h"
@@ -53,6 +54,49 @@ class PostponedCollection {
 
   static inline int holders_ = 0;
   static inline int programs_threshold_ = 0;
+};
+
+// After that, the recorder calls no more Python, and new lines have no name.
+constexpr int kMostTimesBlocked = 2;
+int times_blocked = 0;  // under the GIL
+
+// One call. Its thread may outlive the caller, and Python may end that thread at any time, so nothing here
+// needs the GIL to be destroyed.
+struct Task {
+  PyObject *function, *arguments, *result = nullptr;
+  std::string failure;
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::atomic<bool> is_done{false};
+
+  void run() {
+    ScopedCount inside(this_thread().depth);
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if ((result = PyObject_Call(function, arguments, nullptr)) == nullptr) {
+      failure = py::error_already_set().what();
+    }
+    PyGILState_Release(state);
+    std::lock_guard lock(mutex);
+    is_done = true;
+    finished.notify_all();
+  }
+
+  // A thread that waits for the GIL or for a file wakes often, so one that uses no time at all is blocked.
+  bool wait_while_it_works(std::thread& thread) {
+    constexpr int kIdleRounds = 12;
+    clockid_t clock = CLOCK_MONOTONIC;
+    pthread_getcpuclockid(thread.native_handle(), &clock);
+    std::unique_lock lock(mutex);
+    uint64_t used = 0;
+    for (int idle = 0; idle < kIdleRounds;) {
+      if (finished.wait_for(lock, std::chrono::milliseconds(250), [&] { return is_done.load(); })) {
+        return true;
+      }
+      const uint64_t now = now_ns(clock);
+      idle = std::exchange(used, now) == now ? idle + 1 : 0;
+    }
+    return false;
+  }
 };
 
 }  // namespace
@@ -110,9 +154,7 @@ void Gil::call_program(py::handle function) const {
 }
 
 py::object call(const char* method, const py::tuple& arguments) {
-  py::object result;
-  run([&] { result = py::handle(callbacks).attr(method)(*arguments); });
-  return result;
+  return call(py::handle(callbacks).attr(method), arguments);
 }
 
 py::object without_collection(const py::object& function) {
@@ -120,25 +162,26 @@ py::object without_collection(const py::object& function) {
   return function();
 }
 
-void run(const std::function<void()>& task) {
-  std::optional<std::string> failure;
+py::object call(const py::object& function, const py::tuple& arguments) {
+  const auto task = std::make_shared<Task>();
+  task->function = function.inc_ref().ptr();
+  task->arguments = arguments.inc_ref().ptr();
   {
     const PostponedCollection postponed;
     py::gil_scoped_release released;
-    std::thread([&] {
-      ScopedCount inside(this_thread().depth);
-      const PyGILState_STATE state = PyGILState_Ensure();
-      try {
-        task();
-      } catch (const std::exception& error) {
-        failure = error.what();
-      }
-      PyGILState_Release(state);
-    }).join();
+    std::thread thread([task] { task->run(); });
+    task->wait_while_it_works(thread) ? thread.join() : thread.detach();
   }
-  if (failure) {
-    throw std::runtime_error(*failure);
+  if (!task->is_done) {  // its references are leaked
+    connected = connected && ++times_blocked < kMostTimesBlocked;
+    throw std::runtime_error("the recorder's Python is blocked, perhaps in an audit hook that takes a lock");
   }
+  Py_DECREF(task->function);
+  Py_DECREF(task->arguments);
+  if (task->result == nullptr) {
+    throw std::runtime_error(task->failure);
+  }
+  return py::reinterpret_steal<py::object>(task->result);
 }
 
 }  // namespace vprof::python_calls

@@ -37,15 +37,15 @@ class Gil {
   PyObject* error_[3] = {};
 };
 
-// Needs a Gil. Runs the task on a new thread, while this one waits. We are in the middle of one of the
+// Needs a Gil. Calls the function on a new thread, while this one waits. We are in the middle of one of the
 // program's operators, and on its thread our Python code could be compiled by dynamo, be traced by a
 // debugger, exceed the recursion limit, or run the program's signal handlers and swallow their exceptions.
-void run(const std::function<void()>& task);
+// The program's audit hooks do run on that thread, so this gives up and throws if it stays blocked.
+py::object call(const py::object& function, const py::tuple& arguments);
+// The same for a method of the callbacks.
+py::object call(const char* method, const py::tuple& arguments);
 
 // Needs the GIL. Calls the function, while no thread collects garbage by itself.
 py::object without_collection(const py::object& function);
-
-// Runs a method of the callbacks in that way.
-py::object call(const char* method, const py::tuple& arguments);
 
 }  // namespace vprof::python_calls

@@ -210,8 +210,8 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
       }
     }
     for (Entry& entry : entries) {
-      if (entry.is_used && !entry.repair.obstacle && entry.swap->was_disturbed()) {
-        entry.repair.obstacle = obstacle::kInUse;
+      if (entry.is_used && !entry.repair.obstacle &&
+          (entry.swap->check(entry.repair), entry.repair.obstacle)) {
         entry.is_used = !entry.may_be_written;
         checkpoint_ ? checkpoint_->forget_restored() : void();
       }
@@ -222,7 +222,7 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
   for (const Entry& entry : entries) {
     const bool raises = entry.repair.obstacle && entry.refusal && !refusal;
     refusal = raises ? entry.refusal : refusal;
-    release_evidence(*entry.repair.held, {entry.is_used, entry.repair.obstacle, raises});
+    release_evidence(*entry.repair.held, {entry.is_used, entry.repair.obstacle, raises, entry.repair.doubts});
   }
   return refusal;
 }

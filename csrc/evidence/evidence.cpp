@@ -6,6 +6,7 @@
 #include "core/open_traces.h"
 #include "evidence/evidence_json.h"
 #include "evidence/news.h"
+#include "evidence/pending.h"
 #include "origins/compiled_graphs.h"
 #include "origins/model_search.h"
 
@@ -85,6 +86,46 @@ uint64_t key_of(const Evidence& evidence) {
   return evidence.subject && evidence.subject->name ? mix(key, evidence.subject->name->name) : key;
 }
 
+void note_obstacle(Evidence& evidence, const char* obstacle) {
+  if (obstacle != nullptr && evidence.repair_bytes) {
+    evidence.repair_bytes.reset();
+    evidence.unrepaired = obstacle;
+  }
+}
+
+// Returns whether the evidence is to be recorded now. If the repair's outcome is still open, a copy waits.
+bool settle_repair(Evidence& evidence) {
+  if (evidence.held) {
+    std::lock_guard lock(g.lock);
+    const auto& outcome = evidence.held->outcome;
+    if (!outcome || !outcome->is_used) {
+      outcome ? void() : evidence.held->waiting.push_back(evidence);
+      return false;
+    }
+    note_obstacle(evidence, outcome->obstacle);
+    evidence.raised = outcome->raised;
+    evidence.doubts = outcome->doubts;
+  }
+  evidence.held.reset();
+  const std::vector<Doubt> doubts = std::exchange(evidence.doubts, {});
+  auto is_answered = [=] {
+    return std::ranges::all_of(doubts, [](const Doubt& each) { return each.is_answered(); });
+  };
+  auto conclude = [=](Evidence& answered) {
+    for (const Doubt& doubt : doubts) {
+      note_obstacle(answered, doubt.holds() ? doubt.obstacle : nullptr);
+    }
+  };
+  if (is_answered()) {
+    return conclude(evidence), true;
+  }
+  when_ready(doubts.front().device, evidence.steps, is_answered, [=]() mutable {
+    conclude(evidence);
+    record_evidence(evidence);
+  });
+  return false;
+}
+
 }  // namespace
 
 Evidence::Evidence(const char* kind, const ThreadState& thread) : kind(kind), steps(current_steps(thread)) {
@@ -160,6 +201,7 @@ void Evidence::set_repair(const Repair& repair) {
   if (repair.values.defined()) {
     repair_bytes = repair.bytes;
     held = repair.held;
+    doubts = repair.doubts;
     unrepaired = nullptr;
   } else if (repair.obstacle != nullptr) {
     unrepaired = repair.obstacle;
@@ -189,7 +231,7 @@ void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome) {
   std::list<Evidence> waiting;
   {
     std::lock_guard lock(g.lock);
-    held.outcome = outcome;
+    held.outcome = std::move(outcome);
     waiting.swap(held.waiting);
   }
   std::ranges::for_each(waiting, record_evidence);
@@ -203,17 +245,8 @@ uint64_t record_evidence(Evidence& evidence) {
       pass && pass->checkpoint && !evidence.checkpoint && evidence.saved.time > pass->outer->call.time) {
     evidence.checkpoint = pass->checkpoint;
   }
-  if (evidence.held) {
-    std::lock_guard lock(g.lock);
-    const auto& outcome = evidence.held->outcome;
-    if (!outcome || !outcome->is_used) {
-      outcome ? void() : evidence.held->waiting.push_back(evidence);
-      return key_of(evidence);
-    }
-    if ((evidence.unrepaired = outcome->obstacle)) {
-      evidence.repair_bytes.reset();
-      evidence.raised = outcome->raised;
-    }
+  if (!settle_repair(evidence)) {
+    return key_of(evidence);
   }
   const uint64_t key = key_of(evidence);
   for (const auto& [trace, step] : evidence.steps) {

@@ -61,6 +61,7 @@ struct Evidence {
   const char* unrepaired = repairing() ? obstacle::kUnsupported : nullptr;
 
   std::shared_ptr<HeldEvidence> held;
+  std::vector<Doubt> doubts;
 
   // For a NaN, what tells a fault from the habits of mixed-precision training.
   struct Gradients {
@@ -93,6 +94,7 @@ struct HeldEvidence {
     bool is_used;
     const char* obstacle;
     bool raised;
+    std::vector<Doubt> doubts;
   };
   std::optional<Outcome> outcome;
   std::list<Evidence> waiting;

@@ -10,10 +10,12 @@
 namespace vprof {
 namespace {
 
-// How many gradients and nodes a pass's searches may look at: at once, and for each node that wants one.
+// How many gradients and nodes the searches before nodes may look at: at once in each pass, and for each node
+// that wants one. Those after a write have that much for each node too, and a store that is not renewed.
 constexpr int64_t kLooksAtOnce = 1 << 15;
 constexpr int64_t kLooksForANode = 64;
-constexpr int64_t kMoreLooksAfterAWrite = 1 << 20;
+constexpr int64_t kLooksAfterWrites = 1 << 19;
+std::atomic<int64_t> looks_left_after_writes{kLooksAfterWrites};
 
 // A wrapper's storage has no memory, but still tells which gradients are the same.
 const c10::StorageImpl* storage_of(const at::Tensor& gradient) {
@@ -65,7 +67,8 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
   if (own.empty()) {
     return;
   }
-  thread.pass->outcome->gradient_looks -= kLooksForANode;
+  thread.pass->outcome->gradient_looks_left += kLooksForANode;
+  looks_left_after_writes = std::min(looks_left_after_writes + kLooksForANode, kLooksAfterWrites);
   if (const auto waiting = search(own, /*is_needed=*/false)) {
     ska::flat_hash_set<uint64_t> seen;  // a sum of many gives them all one gradient
     for (const compat::WaitingGradient& each : *waiting) {
@@ -84,14 +87,18 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
 // The waiting gradients that overlap one of `own`. Nothing where the budget is spent.
 std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std::span<const at::Tensor> own,
                                                                             bool is_needed) {
-  std::atomic<int64_t>& looks = thread_.pass->outcome->gradient_looks;
-  if (looks > kLooksAtOnce + is_needed * kMoreLooksAfterAWrite) {
+  std::atomic<int64_t>& left =
+      is_needed ? looks_left_after_writes : thread_.pass->outcome->gradient_looks_left;
+  const int64_t most = left + (is_needed ? 0 : kLooksAtOnce);
+  if (most <= 0) {
     return std::nullopt;
   }
+  // A search that has begun may overdraw, or none would ever end in a large graph.
   int64_t count = 0;
   auto is_shared = [&](const at::Tensor& gradient) {
     count += std::ssize(own);
-    return std::ranges::any_of(own, [&](const at::Tensor& each) { return may_overlap(each, gradient); });
+    return count <= most + kLooksAfterWrites &&
+           std::ranges::any_of(own, [&](const at::Tensor& each) { return may_overlap(each, gradient); });
   };
   auto found = compat::gradients_waiting(engine_, task_, is_shared);
   if (with_leaves_) {
@@ -100,8 +107,8 @@ std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std:
     std::erase_if(
         found, [&](const auto& each) { return each.is_accumulated && each.receiver.get() == thread_.node; });
   }
-  looks += count;
-  return found;
+  left -= std::min(count, most + kLooksAfterWrites);
+  return count <= most + kLooksAfterWrites ? std::optional(std::move(found)) : std::nullopt;
 }
 
 void SharedGradients::watch(const compat::WaitingGradient& waiting, bool is_own) {
@@ -135,6 +142,9 @@ void SharedGradients::check(Watched& watched, bool results_are_out) {
     }
     // The node's own results would be taken for another branch's gradient.
     const auto others = results_are_out ? std::nullopt : search({&waiting.gradient, 1}, /*is_needed=*/true);
+    if (history && (!others || others->empty())) {
+      history->note(CopyPolicy::Outcome::NotUsed);
+    }
     if (others && others->empty()) {
       return;
     }

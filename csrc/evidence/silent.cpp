@@ -110,7 +110,7 @@ void blame_unseen_writer(Evidence& evidence, const Suspect& suspect) {
     evidence.intact = clues.intact;
     evidence.noticed = clues.noticed;
   } else if (suspect.can_be_hunted) {
-    request_hunt(*suspect.site, suspect.layout);
+    request_hunt(*suspect.site, suspect.layout, evidence.values);
   }
 }
 

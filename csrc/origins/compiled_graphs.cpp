@@ -66,8 +66,7 @@ void replace_site(Moment& moment, SitePtr inner) {
 SitePtr ask_once(GraphCall& graph, const Site& site, uint64_t key, const char* method,
                  const py::tuple& arguments) {
   if (!graph.lines.contains(key)) {
-    py::object answer;
-    python_calls::run([&] { answer = graph.call.attr(method)(*arguments); });
+    const py::object answer = python_calls::call(graph.call.attr(method), arguments);
     graph.lines[key] = site_with(site, answer);
   }
   return graph.lines[key];

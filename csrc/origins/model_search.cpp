@@ -56,6 +56,19 @@ void adopt_names(const py::list& modules, const py::list& parameters, bool repla
   publish_names();
 }
 
+void collect_from_heap(py::list modules, py::list parameters) {
+  // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
+  const py::list objects = py::handle(get_objects)();
+  for (py::handle object : objects) {
+    if (PyObject_TypeCheck(object.ptr(), module_class)) {
+      modules.append(object);
+    } else if (PyObject_TypeCheck(object.ptr(), parameter_class) &&
+               !compat::is_kept_only_by_torch(object.ptr())) {
+      parameters.append(object);
+    }
+  }
+}
+
 void search_heap(SearchBudget& budget, std::span<PyObject* const> running) {
   const uint64_t began = now_ns();
   py::list modules, parameters;
@@ -63,18 +76,7 @@ void search_heap(SearchBudget& budget, std::span<PyObject* const> running) {
     modules.append(module);  // gc.freeze() hides objects from the search
   }
   // Even this call may run Python code: the process's audit hooks.
-  python_calls::run([&] {
-    // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
-    const py::list objects = py::handle(get_objects)();
-    for (py::handle object : objects) {
-      if (PyObject_TypeCheck(object.ptr(), module_class)) {
-        modules.append(object);
-      } else if (PyObject_TypeCheck(object.ptr(), parameter_class) &&
-                 !compat::is_kept_only_by_torch(object.ptr())) {
-        parameters.append(object);
-      }
-    }
-  });
+  python_calls::call(py::cpp_function(collect_from_heap), py::make_tuple(modules, parameters));
   adopt_names(modules, parameters, true);
   budget.spend_since(began);
 }

@@ -105,7 +105,7 @@ std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* 
 void audit_save(Save& save, const c10::TensorImpl& tensor) {
   // On the CPU a comparison costs next to nothing, so the samples that a repair needs are audits too.
   const bool audited = is_audited() || (repairing() && tensor.is_cpu() && options().audit_cpu);
-  const bool hunted = is_hunted(save);
+  const int64_t hunted = hunted_elements(save);
   const auto sample = audited || hunted ? audit_sample(tensor, save.site) : nullptr;
   if (repairing() && !save.standalone) {
     prepare_check_of_backup(save, tensor, sample != nullptr);
@@ -113,7 +113,8 @@ void audit_save(Save& save, const c10::TensorImpl& tensor) {
   if (!sample) {
     return;
   }
-  const auto quarry = hunted ? join_hunt(save, sample, tensor) : nullptr;
+  const auto followed = hunted ? Sample::take(tensor, save.site, hunted) : nullptr;
+  const auto quarry = followed ? join_hunt(save, followed, tensor) : nullptr;
   std::lock_guard lock(g.lock);
   schedule.sampled |= audited;
   extras_of(save).sample = sample;

@@ -221,8 +221,9 @@ void CopyPolicy::charge_pass(Claim& claim, c10::Device device, int64_t elements)
   spend(claim, pass_cost(device).of(elements));
 }
 
-CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, int64_t elements,
-                                                 int64_t bytes_each) {
+CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, const TensorLayout& layout,
+                                                 int64_t most) {
+  const int64_t elements = std::min(layout.elements(), most), bytes_each = layout.dtype.itemsize();
   const c10::Device device = storage.device();
   const int64_t limit =
       repairing() ? kBytesOfSamplesForRepair : std::min(byte_budget_.load(), kBytesOfSamples);
@@ -233,8 +234,9 @@ CopyPolicy::SampleGrant CopyPolicy::grant_sample(const c10::Storage& storage, in
   const int64_t granted =
       std::min({elements, kLargestSample, std::max(room / 512 / bytes_each, kSmallestSample)});
   // Foreign memory is read either whole or element by element; see core/foreign_memory.h.
-  const int64_t cost = sample_cost(device).of(granted) +
-                       is_foreign(storage) * std::min(elements * bytes_each / 4, granted * 250);
+  const int64_t cost =
+      sample_cost(device).of(granted) +
+      is_foreign(storage) * std::min((layout.bytes().end - layout.bytes().begin) / 4, granted * 250);
   const bool has_room = room > 2 * granted * bytes_each &&
                         (Sample::bytes_held() < kMiB || Sample::bytes_held() < memory_limit(device));
   std::lock_guard lock(g.lock);

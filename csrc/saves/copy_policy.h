@@ -15,6 +15,7 @@
 #include <memory_resource>
 
 #include "core/state.h"
+#include "core/tensor_layout.h"
 
 namespace vprof {
 
@@ -80,7 +81,7 @@ class CopyPolicy {
   };
   // Samples are spare work, and have memory of their own, so that they never cost an overwritten save its
   // copy. With `repair` they are never refused for their time.
-  SampleGrant grant_sample(const c10::Storage& storage, int64_t elements, int64_t bytes_each);
+  SampleGrant grant_sample(const c10::Storage& storage, const TensorLayout& layout, int64_t most);
 
   // For a repair, which the program has asked for. It is never refused for its time, and has memory of its
   // own.

@@ -1,6 +1,5 @@
 #include "saves/hunt.h"
 
-#include "core/foreign_memory.h"
 #include "core/python_calls.h"
 #include "origins/sites.h"
 
@@ -12,7 +11,7 @@ struct Quarry {
   const WeakStorage storage;
   const uint64_t key;
   const uint64_t newest_thread;
-  const int64_t cost;                // of one look, in nanoseconds
+  const int64_t wait;                // of one look, for a device, in nanoseconds
   bool changed = false;              // at the last line
   bool contested = false;            // more than one thread has run
   bool has_untraced_thread = false;  // one began after the hunt, and may be the writer
@@ -35,8 +34,10 @@ constexpr int kMostSteps = 6;
 constexpr int kMostSaves = 1024;
 constexpr size_t kMostPlaces = 1024;
 constexpr size_t kMostQuarries = 32;
+constexpr int64_t kChangesInASample = 64;
 
-// The estimated time, in nanoseconds, that all hunts of a recording may take.
+// The time, in nanoseconds, that all hunts of a recording may take. It is the processor's time, which a
+// loaded machine does not lengthen, and an estimate of each wait for a device.
 struct Allowance {
   static constexpr int64_t kAtOnce = 150'000'000, kShareOfTime = 10, kMost = 10'000'000'000;
 
@@ -47,12 +48,14 @@ struct Allowance {
     return spent + cost <= std::min(kMost, kAtOnce + static_cast<int64_t>(now_ns() - began) / kShareOfTime);
   }
 };
-constexpr int64_t kCostOfALine = 400;
+constexpr int64_t kCostOfALine = 1000;
+constexpr int64_t kWaitForDevice = 200'000;
 constexpr int64_t kCostOfTracing = 2'000'000;  // from Python 3.12 on, all running code is rewritten for it
 
 // The saves of one stack. A loop over layers has a site for each, and to hunt one of them is enough.
 struct Place {
   uint64_t site_key;
+  int64_t elements;  // of a sample
   int steps_left = kMostSteps;
   int saves_left = kMostSaves;
   bool wanted = true;
@@ -94,7 +97,7 @@ Looks look_at_quarries(std::optional<Allowance> Hunt::* allowance) {
   std::unique_lock lock(hunt->mutex);
   std::erase_if(hunt->quarries, [&](const auto& weak) {
     auto quarry = weak.lock();
-    return quarry ? (cost += quarry->cost, looks.push_back({std::move(quarry), false}), false) : true;
+    return quarry ? (cost += quarry->wait, looks.push_back({std::move(quarry), false}), false) : true;
   });
   g.hunting = !looks.empty();
   const bool granted = (hunt->*allowance)->has(cost);
@@ -103,10 +106,14 @@ Looks look_at_quarries(std::optional<Allowance> Hunt::* allowance) {
   if (!granted) {
     return {};
   }
+  const uint64_t began = now_ns(CLOCK_THREAD_CPUTIME_ID);
   for (auto& [quarry, differs] : looks) {
     const c10::Storage alive = quarry->storage.lock();
     differs = alive && quarry->sample->differs(alive);
   }
+  const uint64_t took = now_ns(CLOCK_THREAD_CPUTIME_ID) - began;
+  std::lock_guard again(hunt->mutex);
+  (hunt->*allowance)->spent += took;
   return looks;
 }
 
@@ -172,20 +179,15 @@ int trace_function(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   return 0;
 }
 
-int64_t cost_of_look(const Save& save, const c10::Storage& storage) {
-  if (!storage.device().is_cpu()) {
-    return 200'000;
-  }
-  const int64_t elements = save.layout.elements(), sampled = std::min<int64_t>(elements, 4096);
-  return 200 + sampled + (is_foreign(storage) ? 1000 + std::min(elements, 250 * sampled) : 0);
-}
-
 }  // namespace
 
-void request_hunt(const Site& site, const TensorLayout& layout) {
+void request_hunt(const Site& site, const TensorLayout& layout, const Values& change) {
+  // The more of the values change, the fewer need be compared at each line.
+  const int64_t elements =
+      change.changed > 0 ? kChangesInASample * change.compared / change.changed : INT64_MAX;
   std::lock_guard lock(hunt->mutex);
   if (hunt->places.size() < kMostPlaces) {
-    hunt->places.try_emplace(place_key(site, layout), Place{site.key});
+    hunt->places.try_emplace(place_key(site, layout), Place{site.key, elements});
     publish_wanted();
   }
 }
@@ -194,13 +196,15 @@ bool wants_hunt() {
   return any_wanted;
 }
 
-bool is_hunted(const Save& save) {
+int64_t hunted_elements(const Save& save) {
   if (!any_wanted || save.site == nullptr) {
-    return false;
+    return 0;
   }
   std::lock_guard lock(hunt->mutex);
   const auto place = hunt->places.find(place_key(*save.site, save.layout));
-  return place != hunt->places.end() && place->second.wanted && place->second.site_key == save.site->key;
+  const bool is_hunted =
+      place != hunt->places.end() && place->second.wanted && place->second.site_key == save.site->key;
+  return is_hunted ? place->second.elements : 0;
 }
 
 std::shared_ptr<Quarry> join_hunt(const Save& save, std::shared_ptr<Sample> sample,
@@ -211,7 +215,7 @@ std::shared_ptr<Quarry> join_hunt(const Save& save, std::shared_ptr<Sample> samp
   }
   const std::shared_ptr<Quarry> quarry(new Quarry{std::move(sample), WeakStorage(tensor),
                                                   place_key(*save.site, save.layout), python::newest_thread(),
-                                                  cost_of_look(save, compat::storage_of(tensor))});
+                                                  tensor.is_cpu() ? 0 : kWaitForDevice});
   quarry->clues.intact = save.moment();
   const Looks others = look_at_quarries(&Hunt::for_lines);
   std::unique_lock lock(hunt->mutex);

@@ -27,9 +27,10 @@ struct Clues {
 };
 
 // A save from this site has changed, and no writer was seen.
-void request_hunt(const Site& site, const TensorLayout& layout);
+void request_hunt(const Site& site, const TensorLayout& layout, const Values& change);
 bool wants_hunt();
-bool is_hunted(const Save& save);
+// How many of the save's elements a hunt wants to follow. 0 where it is not hunted.
+int64_t hunted_elements(const Save& save);
 // The hunt follows the save for as long as the result lives, or until it is concluded. Takes the GIL.
 std::shared_ptr<Quarry> join_hunt(const Save& save, std::shared_ptr<Sample> sample,
                                   const c10::TensorImpl& tensor);

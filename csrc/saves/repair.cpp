@@ -173,26 +173,26 @@ class Backups {
   std::vector<std::pair<std::shared_ptr<Backup>, at::Tensor>> chosen_;
 };
 
-// Why these may not be the values that were saved, by what the save has kept of those. This waits for a
-// device.
-const char* doubt_about(const at::Tensor& values, const SaveExtras& extras, const Save& save) {
+// Checks the repair's values against what the save has kept of those that were saved.
+void check_against_save(Repair& repair, const SaveExtras& extras, const Save& save) {
+  const at::Tensor& values = repair.values;
   if (save.storage() == nullptr || save.is_guard || values.numel() == 0) {
-    return nullptr;
+    return;
   }
   const TensorLayout layout(*values.unsafeGetTensorImpl());
   const auto& sample = extras.sample ? extras.sample : extras.repair_sample;
   const Comparison comparison = sample ? sample->compare(layout, values.storage()) : Comparison();
-  if (comparison.difference && comparison.difference->wait().values.changed != 0) {
-    return obstacle::kUnseenWrite;
+  if (const auto difference = comparison.difference) {
+    repair.add({obstacle::kUnseenWrite, values.device(), [=] { return difference->ready(); },
+                [=] { return difference->wait().values.changed != 0; }});
   }
   const at::Tensor hash =
       extras.fingerprint.defined() ? fingerprint(layout, values.storage(), save.site) : at::Tensor();
-  if (!hash.defined()) {
-    return comparison.state == Comparison::State::Untouched && !extras.copy_of ? obstacle::kUnchecked
-                                                                               : nullptr;
+  if (hash.defined()) {
+    repair.add(Doubt::unless_equal(obstacle::kUnseenWrite, hash, extras.fingerprint));
+  } else if (comparison.state == Comparison::State::Untouched && !extras.copy_of) {
+    repair.obstacle = obstacle::kUnchecked;
   }
-  const Unobserved unobserved(values.device());
-  return hash.equal(extras.fingerprint) ? nullptr : obstacle::kUnseenWrite;
 }
 
 // One read of a save, with what was known of it at that moment.
@@ -228,11 +228,10 @@ class Reading {
     if (!values.defined()) {
       return {.obstacle = obstacle::kBudget};
     }
+    Repair repair{values, backup ? backup->bytes() : 0, nullptr, is_repeat_};
     // A node that fetches a save twice may have used it as scratch memory in between.
-    if (const char* doubt = save_.consumed ? nullptr : doubt_about(values, extras_, save_)) {
-      return {.obstacle = doubt};
-    }
-    return {values, backup ? backup->bytes() : 0, nullptr, is_repeat_};
+    save_.consumed ? void() : check_against_save(repair, extras_, save_);
+    return repair.obstacle ? Repair{.obstacle = repair.obstacle} : repair;
   } catch (const std::exception&) {
     return {.obstacle = obstacle::kBudget};  // out of memory
   }
@@ -266,6 +265,21 @@ Repair hand_over(const Reading& reading, const ThreadState& thread, const at::Te
 }
 
 }  // namespace
+
+Doubt Doubt::unless_equal(const char* obstacle, const at::Tensor& one, const at::Tensor& other) {
+  const Unobserved unobserved(one.device());
+  compat::use_on_current_stream(other.storage());
+  const auto differs = std::make_shared<Download>(any_differs(one, other));
+  return {obstacle, one.device(), [=] { return differs->ready(); }, [=] { return *differs->wait<bool>(); }};
+}
+
+void Repair::add(Doubt doubt) {
+  if (!doubt.device.is_cpu()) {
+    doubts.push_back(std::move(doubt));
+  } else if (obstacle == nullptr && doubt.holds()) {
+    obstacle = doubt.obstacle;
+  }
+}
 
 void set_repairing(bool on) {
   std::lock_guard lock(g.lock);

@@ -42,6 +42,16 @@ constexpr const char* kUnsupported = "unsupported";
 
 struct HeldEvidence;
 
+// A check that may yet show a repair to have failed. Nothing waits for a device, so there the answer comes
+// too late to decline, and only changes what the finding says.
+struct Doubt {
+  const char* obstacle;
+  c10::Device device;
+  std::function<bool()> is_answered, holds;
+
+  static Doubt unless_equal(const char* obstacle, const at::Tensor& one, const at::Tensor& other);
+};
+
 // What became of one read. It is all empty without the option.
 struct Repair {
   at::Tensor values = {};  // what backward is given, where it is repaired
@@ -49,6 +59,10 @@ struct Repair {
   const char* obstacle = nullptr;
   bool is_repeat = false;  // it follows from another repair, and is no finding of its own
   std::shared_ptr<HeldEvidence> held = nullptr;
+  std::vector<Doubt> doubts = {};
+
+  // On the CPU, this sets the obstacle at once if the doubt holds.
+  void add(Doubt doubt);
 };
 
 // Saves from this serial number on can be repaired. It stays between recordings, as the saves are followed.

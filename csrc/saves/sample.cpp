@@ -28,7 +28,7 @@ int64_t Sample::bytes_held() {
   return bytes_in_samples;
 }
 
-std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* site) {
+std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* site, int64_t most) {
   const c10::Storage& storage = compat::storage_of(tensor);
   const TensorLayout whole(tensor);
   const c10::Device device = storage.device();
@@ -43,7 +43,7 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
     // It may be the warm-up of a CUDA graph, whose pool must hold nothing of ours.
     return note_blind_spot(BlindSpot::NotAudited, site), nullptr;
   }
-  const auto grant = copy_policy.grant_sample(storage, whole.elements(), whole.dtype.itemsize());
+  const auto grant = copy_policy.grant_sample(storage, whole, most);
   if (grant.elements == 0) {
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
   }

@@ -10,7 +10,8 @@ namespace vprof {
 class Sample final : public Evictable {
  public:
   // Null where the policy refuses it or the values cannot be read now. A refusal is noted as a blind spot.
-  static std::shared_ptr<Sample> take(const c10::TensorImpl& tensor, const Site* site);
+  static std::shared_ptr<Sample> take(const c10::TensorImpl& tensor, const Site* site,
+                                      int64_t most = INT64_MAX);
   static int64_t bytes_held();  // by all samples
 
   Sample(const TensorLayout& whole, TensorLayout part, const c10::Storage& storage);

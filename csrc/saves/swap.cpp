@@ -2,9 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "saves/difference.h"
-#include "saves/repair.h"
-
 namespace vprof {
 namespace {
 
@@ -72,12 +69,12 @@ void Swap::allow_scratch(const at::Tensor& tensor) {
   scratch_thread_ = this_thread().number;
 }
 
-bool Swap::was_disturbed() {
-  if (interrupted_ || scratch_thread_ != 0) {
-    return interrupted_;
+void Swap::check(Repair& repair) const {
+  if (interrupted_ || !layout_.view(target_.storage()).defined()) {
+    repair.obstacle = obstacle::kInUse;
+  } else if (scratch_thread_ == 0) {
+    repair.add(Doubt::unless_equal(obstacle::kInUse, target_, old_));
   }
-  const Unobserved unobserved(target_.device());
-  return !layout_.view(target_.storage()).defined() || any_differs(target_, old_).item<bool>();
 }
 
 bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch) {

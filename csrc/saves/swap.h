@@ -4,7 +4,7 @@
 // identity. So only this repairs whatever a Function's backward or a checkpoint's recomputation does.
 #pragma once
 
-#include "core/own_kernels.h"
+#include "saves/repair.h"
 
 namespace vprof {
 
@@ -20,8 +20,8 @@ class Swap : public std::enable_shared_from_this<Swap> {
 
   // From now on this thread may use the memory as scratch: its writes go unrecorded and are undone.
   void allow_scratch(const at::Tensor& tensor);
-  // Whether a write has ended it early, or has changed the old values unseen. This waits for a device.
-  bool was_disturbed();
+  // Before the end. Tells the repair if a write has ended it early, or has changed the old values unseen.
+  void check(Repair& repair) const;
 
   const at::Tensor& target() const { return target_; }
 

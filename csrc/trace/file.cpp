@@ -59,12 +59,13 @@ Quotas::Quotas(uint64_t max_bytes) {
   ring_events = (uint64_t{max_blocks} * block_size - evidence_bytes - symbol_bytes) / sizeof(Event);
 }
 
-TraceFile::TraceFile(int fd, const Quotas& quotas) : fd_(fd), quotas_(quotas) {
+TraceFile::TraceFile(int fd, const Quotas& quotas) : fd_(fd), owner_(getpid()), quotas_(quotas) {
   cached_stat(fd_, opened_);
 }
 
 TraceFile::~TraceFile() {
-  if (struct stat now; is_ours(now)) {
+  // On NFS, to close a file waits for its writes. So a forked child leaves that to its exec or its exit.
+  if (struct stat now; getpid() == owner_ && is_ours(now)) {
     close(fd_);
   }
 }

@@ -45,6 +45,7 @@ class TraceFile {
   void write_status(StatusSlot& status);
 
   const int fd_;
+  const pid_t owner_;
   const Quotas quotas_;
   struct stat opened_ = {};
   uint64_t size_ = 0;

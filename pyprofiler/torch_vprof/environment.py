@@ -31,8 +31,8 @@ def settings_for(path: str) -> Settings:
     import click
 
     from torch_vprof.commands.run import run, settings_of
-    from torch_vprof.recording.api import project_settings
     from torch_vprof.recording.own_errors import warn
+    from torch_vprof.recording.project import project_settings
 
     project = project_settings()
     options: list[click.Parameter] = [each for each in run.params if isinstance(each, click.Option)]

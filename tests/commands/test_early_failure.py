@@ -43,10 +43,38 @@ def test_under_torch_multiprocessing(method, tmp_path):
     assert failures(tmp_path) == FAILED
 
 
-def test_under_a_launcher_of_the_users_own(tmp_path):
+def test_a_rank_that_has_joined_its_group_and_is_killed(tmp_path):
+    program = """
+        import os, torch
+        torch.distributed.init_process_group("gloo")
+        torch.nn.Linear(8, 1)
+        os.kill(os.getpid(), 9)
+    """
+    assert vprof(tmp_path, "run", "-o", "traces", *torchrun(1), script(tmp_path, program)).returncode
+    assert [rank["status"] for rank in analyze_json(tmp_path, "traces")["ranks"]] == ["interrupted"]
+
+
+@pytest.mark.skipif(sys.version_info > (3, 12, 3), reason="the error is gone before the finalizers run")
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_under_plain_multiprocessing(method, tmp_path):
+    program = f"""{RANK}
+def join():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    main(1)
+
+if __name__ == "__main__":
+    torch.multiprocessing.get_context("{method}").Process(target=join).start()
+"""
+    vprof(tmp_path, "run", "-o", "traces", script(tmp_path, program))
+    assert failures(tmp_path) == [(0, *FAILED[0][1:])]
+
+
+@pytest.mark.parametrize("inherits_its_rank", [False, True])
+def test_under_a_launcher_of_the_users_own(inherits_its_rank, tmp_path):
     script(tmp_path, RANK + "main(1)")
     launcher = f"""
         import os, subprocess, torch
+        os.environ.update({{"RANK": "1"}} if {inherits_its_rank} else {{}})
         if subprocess.call([{sys.executable!r}, "train.py"], env={{**os.environ, "RANK": "1"}}):
             raise RuntimeError("a worker failed")
     """

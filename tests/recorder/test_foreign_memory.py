@@ -68,6 +68,28 @@ def test_memory_that_has_gone_can_be_replaced(repair, tmp_path):
     assert not results(recording)["findings"] and "foreign_memory" in blind_spots(recording)
 
 
+def test_a_slice_of_a_storage_that_has_been_freed(audited):
+    whole = torch.ones(16 << 20).untyped_storage()  # large enough to be unmapped when it is freed
+    with audited:
+        loss = UsesOnlyTheShape.apply(
+            torch.ones(2, requires_grad=True), torch.empty(0).set_(whole[4096:])
+        ).sum()
+        whole.resize_(0)
+        loss.backward()
+    assert "foreign_memory" in blind_spots(audited)
+
+
+def test_the_writer_of_a_column_of_a_large_array_is_named(audited):
+    table = numpy.ones((4096, 256), "float32")
+    with audited:
+        for _ in range(3):
+            loss = (torch.from_numpy(table[:, :1]) * torch.ones(1, requires_grad=True)).sum()  # [saved]
+            sorted(number for number in range(500))
+            table += 1  # [write]
+            loss.backward()
+    assert pairs(audited) == {("silent", "saved", "write")}
+
+
 @pytest.mark.parametrize("columns", [slice(None), slice(0, 3), slice(0, None, 500)])
 @pytest.mark.parametrize("rows", [5, 3000])
 def test_a_change_in_it_is_found_and_measured(rows, columns, audited):

@@ -314,6 +314,39 @@ def test_brackets_and_dots_in_strings_and_comments_are_no_nesting(tmp_path):
     assert len(config.of_project(tmp_path).ignore) == 4
 
 
+def test_an_audit_hook_that_wants_a_lock_of_the_steps_stops_only_the_recorder(tmp_path):
+    program = """
+        import sys, threading, torch, torch_vprof
+        lock = threading.RLock()
+        sys.addaudithook(lambda event, _: event == "gc.get_objects" and lock.acquire() and lock.release())
+        with torch_vprof.record(), lock:
+            for _ in range(100):
+                torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+        print("trained")
+    """
+    result = warm.python(tmp_path, script(tmp_path, program), timeout=60)
+    assert (result.returncode, result.stdout) == (0, "trained\n") and "is blocked" in result.stderr
+
+
+def test_the_programs_warnings_are_still_shown_once(tmp_path):
+    program = """
+        import warnings, torch, torch_vprof
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2 + ("" is x)
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * 2
+        with torch_vprof.record():
+            for _ in range(2):
+                warnings.warn("once")
+                Twice.apply(torch.ones(2, requires_grad=True)).sum().backward()
+    """
+    errors = warm.python(tmp_path, script(tmp_path, program)).stderr
+    assert (errors.count("UserWarning"), errors.count("SyntaxWarning")) == (1, 1)
+
+
 def test_a_signal_handler_of_torchs_may_still_raise(tmp_path):
     program = """
         import functools, signal, socket, torch, torch_vprof

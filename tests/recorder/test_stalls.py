@@ -55,6 +55,9 @@ def test_events_are_dropped_and_counted_and_findings_follow_later(before, train,
             steps({before})
             stall.touch()
             steps(70, saves=1000)
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
             faulty_step()
             print("trained")
             stall.unlink()

@@ -297,7 +297,7 @@ def test_the_rare_finding_and_the_missing_rank_come_first(show, holed_job):
 
 @pytest.mark.parametrize("program", [common, lambda: gate().sum().backward()])
 def test_the_page_names_the_command_host_and_time(show, tmp_path, monkeypatch, program):
-    monkeypatch.setattr(sys, "argv", ["<img src=x>"])
+    monkeypatch.setattr(sys, "argv", ["<img src=x>.py"])
     ran = dict(facts(show(record_job(tmp_path, program))))["ran"]
-    assert f"'<img src=x>' on {socket.gethostname()}" in ran
+    assert f"'<img src=x>.py' on {socket.gethostname()}" in ran
     assert re.search(r"started \d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC", ran)

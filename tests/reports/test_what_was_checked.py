@@ -187,10 +187,15 @@ def test_format_1_says_that_its_counts_are_unknown():
 
 def test_arguments_stay_out_of_the_trace_and_a_long_name_is_cut(tmp_path, monkeypatch):
     arguments = ["--header", "Authorization: Bearer s3cr3t", '{"k": "s3cr3t"}', "s3cr3t"]
-    monkeypatch.setattr(sys, "argv", ["漢" * 5000, *arguments])
+    monkeypatch.setattr(sys, "argv", ["漢" * 5000 + ".py", *arguments])
     trace = record_trace(tmp_path, unaudited)
     assert b"s3cr3t" not in Path(trace.path).read_bytes()
     assert "漢漢" in trace.identity.command and len(trace.identity.command) < 240
+
+
+def test_arguments_that_the_program_has_shifted_stay_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["--token=s3cr3t"])
+    assert b"s3cr3t" not in Path(record_trace(tmp_path, unaudited).path).read_bytes()
 
 
 def test_the_strings_of_a_program_on_the_command_line_stay_out(tmp_path):
@@ -259,13 +264,13 @@ def test_an_error_that_follows_a_caught_finding_is_not_taken_for_it(tmp_path):
 def test_the_error_of_a_spawned_rank_has_its_place(tmp_path):
     program = """
     import torch
-
+    HELPERS = 'Traceback (most recent call last):\\n  File "s3cr3t", line 1, in f\\nOSError: s3cr3t'
     def train(rank):
         torch.ones(2, requires_grad=True).exp().sum().backward()
         try:
             {}["first"]
         except KeyError:
-            raise torch.linalg.LinAlgError("s3cr3t: é\\n  File \\"s3cr3t\\", line 1, in s3cr3t\\nmore")
+            raise torch.linalg.LinAlgError(f"é\\n{HELPERS}")
 
     if __name__ == "__main__":
         torch.multiprocessing.spawn(train)

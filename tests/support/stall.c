@@ -29,6 +29,10 @@ ssize_t pwrite(int fd, const void* data, size_t size, off_t offset) {
   return stall_descriptor(fd), NEXT(pwrite)(fd, data, size, offset);
 }
 
+int close(int fd) {
+  return stall_descriptor(fd), NEXT(close)(fd);
+}
+
 int mkdir(const char* path, mode_t mode) {
   return stall_path(path), NEXT(mkdir)(path, mode);
 }

@@ -98,7 +98,9 @@ def _record(command: tuple[str, ...], settings: Settings, output: str) -> None:
         # The program may have caught the error, or a shell may have dropped its status.
         if job and any(finding.let_pass for finding in job.findings):
             return 1
-        return 2 if job is None or any(trace.dropped_evidence for trace in job.traces) else 0
+        if job is None or not any(trace.saves or trace.passes for trace in job.traces):
+            return 2
+        return 2 if job.dropped_evidence else 0
 
     try:
         stand_in_for(resolved(list(command)), recording_environment(settings), afterwards=report)

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 # First, so that under `vprof run` the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
-from torch_vprof import config
 from torch_vprof.recording import cells
 from torch_vprof.recording.explain import explain
-from torch_vprof.recording.file_work import FileWork, Stalled
 from torch_vprof.recording.output import Output
-from torch_vprof.recording.own_errors import shielded, warn_once
+from torch_vprof.recording.own_errors import shielded
 from torch_vprof.recording.process_text import whole_text
+from torch_vprof.recording.project import project_settings
 from torch_vprof.recording.recorder import PATIENCE_SECONDS, RECORDER
 from torch_vprof.recording.settings import (
     DEFAULT_MAX_BYTES,
@@ -81,23 +80,6 @@ def record(
         if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
             RECORDER.renew(settings, wait=True)
     return Recording(settings)
-
-
-def project_settings() -> config.Accepted:
-    """A slip in a shared file must not stop training. Without the file, more is reported, not less."""
-    with shielded():
-        try:
-            return _PROJECT_FILES.run(config.of_project)
-        except config.ConfigError as error:
-            warn_once(f"{error}. Recording goes on without its settings.")
-        except Stalled as error:
-            warn_once(
-                f"pyproject.toml cannot be read: {error.strerror}. Recording goes on without its settings."
-            )
-    return config.Accepted()
-
-
-_PROJECT_FILES = FileWork()
 
 
 class Recording:

@@ -50,10 +50,13 @@ def current_name(name: str, status: os.stat_result) -> str | None:
     return None
 
 
-def has_trace_since(path: str, since_ns: int) -> bool:
-    """Tell whether any process has written a trace to this path since then."""
+def has_trace_since(path: str, since_ns: int, rank: int | None) -> bool:
+    """Tell whether a process of this rank, or of any, has written a trace to this path since then."""
     with suppress(TraceError, OSError):
-        return any(os.stat(file).st_mtime_ns >= since_ns for file in find_traces([path]))
+        for file in find_traces([path]):
+            named = re.findall(r"\brank(\d+)\.", os.path.basename(file)) or ["0"]
+            if rank in (None, int(named[-1])) and os.stat(file).st_mtime_ns >= since_ns:
+                return True
     return False
 
 

@@ -7,7 +7,6 @@ one that is kept for its shape or as an accumulator. Whatever is not plain count
 import ast
 import inspect
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -16,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from torch_vprof import torch_facts
 from torch_vprof.recording import stored
-from torch_vprof.recording.source import source_lines
+from torch_vprof.recording.source import compile_quietly, source_lines
 
 _MOST_BYTECODE = 1 << 15
 _METADATA = frozenset(
@@ -104,9 +103,7 @@ def _definition(code: CodeType | None) -> ast.FunctionDef | None:
         return None
     try:
         text = "".join(inspect.getblock(lines))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text)
+        tree = compile_quietly(f"if 1:\n{text}" if text[0].isspace() else text, ast.PyCF_ONLY_AST)
     except Exception:  # tokenize has errors of its own
         return None
     found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)

@@ -125,8 +125,9 @@ def rank_of_early_failure(error: Error) -> Rank | None:
     rank = _environment_rank()
     if rank.source is None and isinstance(index := next(iter(spawn_arguments()[1:]), None), int):
         return Rank(index, index + 1, torch_facts.SPAWN_MODULE)
+    # What srun or mpirun starts may be a script that runs torchrun.
     is_childs = error.kind == subprocess.CalledProcessError.__name__
-    return None if rank.source is None and is_childs else rank
+    return None if is_childs and rank.source != "RANK" else rank
 
 
 def is_data_loader_worker() -> bool:

@@ -70,11 +70,14 @@ class Output:
         """A rank that fails before its first save may be the first to fail. A launcher only reports that."""
         if self.identity is not None or (rank := rank_of_early_failure(error)) is None:
             return
+        # Whoever has seen another process write in its rank's name, or has no rank, has started that process.
+        path, own = self.settings.path, None if rank.source is None else rank.rank
         with suppress(Stalled):
-            # Whoever has no rank, and has seen traces appear, has started the ranks in some way of its own.
-            path, since = self.settings.path, self._began
-            if rank.source is not None or not self._file_work.run(lambda: files.has_trace_since(path, since)):
-                self.open(rank)
+            if not distributed_rank() and self._file_work.run(
+                lambda: files.has_trace_since(path, self._began, own)
+            ):
+                return
+        self.open(rank)
 
     def note_checks(self, settings: Settings) -> None:
         checks = {

@@ -23,8 +23,11 @@ from torch_vprof.recording.graphs.lines import Line, parse_trace
 _LONGEST_TYPE = 100
 _LONGEST_TEXT = 200
 _MOST_CAUSES = 16
-_LAST_TRACEBACK = re.compile(
-    r".*^Traceback \(most recent call last\):\n((?: [^\n]*\n)*)(?:[\w<>]+\.)*(\w+)(.*)",
+# The traceback of a spawned rank's own error. Those of its causes, and any in a message, begin elsewhere.
+_SPAWNED_TRACEBACK = re.compile(
+    r"^Traceback \(most recent call last\):\n"
+    r'(  File "[^\n]*/multiprocessing/spawn.py", [^\n]*\n(?: [^\n]*\n)*)'
+    r"(?:[\w<>]+\.)*(\w+)(.*)",
     re.MULTILINE | re.DOTALL,
 )
 _PHRASES = (
@@ -63,7 +66,10 @@ class Error(NamedTuple):
 def command() -> str | None:
     """The script's name, without its arguments."""
     script = str(next(iter(getattr(sys, "argv", ())), ""))
-    if module := getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None):
+    main = sys.modules.get("__main__")
+    if not script.endswith(".py") and script not in ("-", "-c"):  # the program may have shifted its arguments
+        script = str(getattr(main, "__file__", None) or "")
+    if module := getattr(getattr(main, "__spec__", None), "name", None):
         script = f"python -m {module.removesuffix('.__main__')}"
     elif script:
         script = f"python {script}" if script in ("-", "-c") else shlex.quote(script)
@@ -73,24 +79,30 @@ def command() -> str | None:
 def fatal_error() -> Error | None:
     """The exception that is ending this process, if one is."""
     # An interactive session keeps its last error too, without having ended by it.
-    if (kind := getattr(sys, "last_type", None)) and not hasattr(sys, "ps1"):
-        value = getattr(sys, "last_value", None)
-        levels = walk_tb(getattr(sys, "last_traceback", None))
-        stack = tuple(
-            Line(frame.f_code.co_filename, line or 0, frame.f_code.co_name, "") for frame, line in levels
-        )
-        return Error(kind.__name__, _text(value), whole_text(value), stack)
+    if (error := getattr(sys, "last_value", None)) is not None and not hasattr(sys, "ps1"):
+        return _described(error)
+    # Up to Python 3.12.3, a child of multiprocessing runs its finalizers while its error is on its way.
+    if multiprocessing.parent_process() is not None and isinstance(error := sys.exc_info()[1], Exception):
+        return _described(error)
     # torch.multiprocessing catches the exception, and leaves its traceback in a file for the parent.
     if arguments := spawn_arguments():
         with suppress(OSError, TypeError, EOFError, pickle.UnpicklingError):
             traceback = str(pickle.loads(Path(str(arguments[-1])).read_bytes()))
-            last = _LAST_TRACEBACK.match(traceback)
+            last = _SPAWNED_TRACEBACK.search(traceback)
             return (
                 Error(last[2], last[3], traceback, parse_trace(last[1]))
                 if last
                 else Error("Exception", "", "", ())
             )
     return None
+
+
+def _described(error: BaseException) -> Error:
+    levels = walk_tb(error.__traceback__)
+    stack = tuple(
+        Line(frame.f_code.co_filename, line or 0, frame.f_code.co_name, "") for frame, line in levels
+    )
+    return Error(type(error).__name__, _text(error), whole_text(error), stack)
 
 
 def spawn_arguments() -> tuple[object, ...]:

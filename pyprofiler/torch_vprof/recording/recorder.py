@@ -38,10 +38,10 @@ class Recorder(Callbacks):
         self._inherited: list[Settings] = []  # started by the parent of a forked child
         self._outputs: dict[str, Output] = {}
         self._active: list[Output] = []
-        self._finalizer: object = None
         self._in_job_at_fork = False
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         multiprocessing.util.register_after_fork(self, Recorder._finish_with_worker)
+        self._finish_with_worker()
 
     def start(self, settings: Settings) -> Output | None:
         with self._lock:
@@ -95,7 +95,7 @@ class Recorder(Callbacks):
         """With `wait`, also wait for the comparisons that a device is still making. False in a stall."""
         if self._native is not None and (output := self.output(settings)):
             if settings.run_id is None:
-                self._open(output)
+                output.open()
             output.check_rank()
             self._native.collect_comparisons(wait)
             return output.trace.flush(seconds) or output.identity is None
@@ -114,6 +114,9 @@ class Recorder(Callbacks):
 
     def check_rank(self) -> None:
         for output in self._active:
+            # A member of a process group is no launcher, and may be killed before its first save.
+            if output.identity is None and distributed_rank() and not is_data_loader_worker():
+                output.open()
             output.check_rank()
 
     def open_files(self, has_saved: bool) -> None:
@@ -122,7 +125,7 @@ class Recorder(Callbacks):
                 output.trace.abandon()
             # Under `vprof run`, launchers and helpers use torch too. They save nothing and leave no file.
             elif has_saved or output.settings.run_id is None:
-                self._open(output)
+                output.open()
 
     def resume_in_rank(self) -> None:
         self._started[:0], self._inherited = self._inherited, []
@@ -180,14 +183,14 @@ class Recorder(Callbacks):
         )
         self._native.record_to([output.trace for output in active], options)
 
-    def _open(self, output: Output) -> None:
-        output.open()
-        self._finish_with_worker()
-
     def _finish_with_worker(self) -> None:
-        if self._finalizer is None and multiprocessing.parent_process() is not None:
-            # A forked worker leaves through os._exit, which runs these and no atexit.
-            self._finalizer = multiprocessing.util.Finalize(None, self._finish_outputs, exitpriority=0)
+        """A child of multiprocessing may leave through os._exit, which runs these and no atexit."""
+
+        def finish() -> None:
+            if multiprocessing.parent_process() is not None:
+                self._finish_outputs()
+
+        multiprocessing.util.Finalize(None, finish, exitpriority=0)
 
     def _finish_outputs(self) -> None:
         if self._native is None:
@@ -200,6 +203,7 @@ class Recorder(Callbacks):
                     self.resume_in_rank()
                 for output in self._active:
                     output.open_for_error(error)
+            self.check_rank()
             for settings in self._started:
                 self.flush(settings, wait=False)
             # After a failure a device may hang in a collective, so nothing waits for it then.
@@ -229,7 +233,7 @@ class Recorder(Callbacks):
         # The C++ side has dropped the files already.
         self._lock = threading.RLock()
         self._inherited = [] if self._in_job_at_fork else [*self._inherited, *self._started]
-        self._started, self._outputs, self._active, self._finalizer = [], {}, [], None
+        self._started, self._outputs, self._active = [], {}, []
         if self._native is not None:
             self._native.set_may_become_rank(bool(self._inherited))
 

@@ -60,7 +60,7 @@ def checked_path(path: str | os.PathLike[str]) -> str:
     name = os.path.expanduser(name)
     try:
         return os.path.abspath(name)
-    except OSError:  # the working folder has been deleted, which the attempt to write will report
+    except FileNotFoundError:  # the working folder has been deleted, which the attempt to write will report
         return os.path.join(os.curdir, name)
 
 

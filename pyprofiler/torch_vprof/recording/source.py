@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch_vprof import torch_facts
 from torch_vprof.recording import stored
@@ -33,6 +33,8 @@ _REWRITTEN = (
     torch_facts.DYNAMO_RESUME_PREFIX.text,
     *(prefix.text for prefix in torch_facts.DYNAMO_CALLEE_PREFIXES),
 )
+_OWN_COPY = "<torch_vprof>"
+_QUIET = ("ignore", None, Warning, re.compile(_OWN_COPY), 0)
 _PROCESS_BEGAN = time.time_ns() - age_ns()
 _KEPT_START = re.compile(r"#(\s*vprof:\s*ignore\b)?|\w*")
 
@@ -87,6 +89,9 @@ def remember_script() -> None:
 
 
 def _lines_that_ran(file: str, running: Callable[[], list[CodeType]]) -> Sequence[str] | None:
+    # Another function of a file that has been read needs no new look at it, unless it was loaded anew.
+    if (known := _texts.get(file)) and (keys := set(map(_key, running()))) and keys <= _codes(known[1].lines):
+        return known[1].lines
     # A cell's text is kept with no time of modification.
     entry = linecache.cache.get(file, ())
     texts = () if len(entry) == 4 and entry[1] is None else _versions(file)
@@ -180,6 +185,17 @@ def _starred(character: str) -> str:
     return character if character in "\"'\n" else "*" * len(character.encode(errors="replace"))
 
 
+def compile_quietly(text: str, flags: int = 0) -> Any:
+    """The program has had this text's warnings. `catch_warnings` would make it show its own once more."""
+    filters = cast(list[object], warnings.filters)
+    filters.insert(0, _QUIET)
+    try:
+        return compile(text, _OWN_COPY, "exec", flags, dont_inherit=True)
+    finally:
+        with suppress(ValueError):
+            filters.remove(_QUIET)
+
+
 def _key(code: CodeType) -> tuple[CodeType, object]:
     return code, tuple(code.co_lines())  # in Python 3.10, equal code may lie on other lines
 
@@ -187,9 +203,7 @@ def _key(code: CodeType) -> tuple[CodeType, object]:
 @lru_cache(maxsize=32)
 def _codes(lines: tuple[str, ...]) -> frozenset[tuple[CodeType, object]]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            codes = [compile("".join(lines), "<string>", "exec", dont_inherit=True)] if lines else []
+        codes = [compile_quietly("".join(lines))] if lines else []
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return frozenset()
     for code in codes:

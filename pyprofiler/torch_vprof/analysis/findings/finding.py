@@ -54,8 +54,9 @@ class Finding:
 
     @property
     def let_pass(self) -> bool:
-        """Training went on. A conflict that neither raised nor was repaired lay behind another error."""
-        return not self.raised and (self.kind != "conflict" or self.repairs.largest_copy is not None)
+        """Training went on. A conflict at which neither PyTorch nor repair acted lay behind another error."""
+        was_read = self.repairs.largest_copy is not None or bool({*self.repairs.obstacles} - {"not_reached"})
+        return not self.raised and (self.kind != "conflict" or was_read)
 
     @property
     def key(self) -> tuple[str, tuple[str, int, str, int], tuple[str, int, str, int]]:
