@@ -13,7 +13,7 @@ namespace {
 // How many gradients and nodes the searches before nodes may look at: at once in each pass, and for each node
 // that wants one. Those after a write have that much for each node too, and a store that is not renewed.
 constexpr int64_t kLooksAtOnce = 1 << 15;
-constexpr int64_t kLooksForANode = 64;
+constexpr int64_t kLooksForANode = 16;
 constexpr int64_t kLooksAfterWrites = 1 << 19;
 std::atomic<int64_t> looks_left_after_writes{kLooksAfterWrites};
 

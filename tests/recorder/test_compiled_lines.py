@@ -123,7 +123,7 @@ def test_a_save_has_its_module(whole, recording):
         loss.backward()
     assert pairs(recording) == {("conflict", "down", "zero")}
     assert only_finding(recording)["saved"]["modules"] == ["0.1.down"]
-    assert "functional_call" in str(recording.report())
+    assert "Move the write" in str(recording.report())
 
 
 class Attention(nn.Module):

@@ -195,7 +195,8 @@ def test_arguments_stay_out_of_the_trace_and_a_long_name_is_cut(tmp_path, monkey
 
 def test_arguments_that_the_program_has_shifted_stay_out(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["--token=s3cr3t"])
-    assert b"s3cr3t" not in Path(record_trace(tmp_path, unaudited).path).read_bytes()
+    trace = record_trace(tmp_path, unaudited)
+    assert b"s3cr3t" not in Path(trace.path).read_bytes()
 
 
 def test_the_strings_of_a_program_on_the_command_line_stay_out(tmp_path):

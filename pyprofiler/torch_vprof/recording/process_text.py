@@ -79,11 +79,11 @@ def command() -> str | None:
 def fatal_error() -> Error | None:
     """The exception that is ending this process, if one is."""
     # An interactive session keeps its last error too, without having ended by it.
-    if (error := getattr(sys, "last_value", None)) is not None and not hasattr(sys, "ps1"):
-        return _described(error)
+    if (kind := getattr(sys, "last_type", None)) and not hasattr(sys, "ps1"):
+        return _described(kind, getattr(sys, "last_value", None))
     # Up to Python 3.12.3, a child of multiprocessing runs its finalizers while its error is on its way.
     if multiprocessing.parent_process() is not None and isinstance(error := sys.exc_info()[1], Exception):
-        return _described(error)
+        return _described(type(error), error)
     # torch.multiprocessing catches the exception, and leaves its traceback in a file for the parent.
     if arguments := spawn_arguments():
         with suppress(OSError, TypeError, EOFError, pickle.UnpicklingError):
@@ -97,12 +97,12 @@ def fatal_error() -> Error | None:
     return None
 
 
-def _described(error: BaseException) -> Error:
-    levels = walk_tb(error.__traceback__)
+def _described(kind: type, error: BaseException | None) -> Error:
+    levels = walk_tb(None if error is None else error.__traceback__)
     stack = tuple(
         Line(frame.f_code.co_filename, line or 0, frame.f_code.co_name, "") for frame, line in levels
     )
-    return Error(type(error).__name__, _text(error), whole_text(error), stack)
+    return Error(kind.__name__, _text(error), whole_text(error), stack)
 
 
 def spawn_arguments() -> tuple[object, ...]:

@@ -15,10 +15,11 @@ import tokenize
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from torch_vprof import torch_facts
 from torch_vprof.recording import stored
@@ -27,6 +28,7 @@ from torch_vprof.trace.process import age_ns
 
 _LARGEST_SOURCE = 16 << 20
 _MOST_FILES = 256
+_LONG_FILE = 500  # lines
 _PICKLED = "<dynamic-code>"  # what cloudpickle puts in place of a file's name
 _REWRITTEN = (
     "@pytest",
@@ -39,9 +41,21 @@ _PROCESS_BEGAN = time.time_ns() - age_ns()
 _KEPT_START = re.compile(r"#(\s*vprof:\s*ignore\b)?|\w*")
 
 
-class _Text(NamedTuple):
+@dataclass(frozen=True)
+class _Text:
     lines: tuple[str, ...]
-    changed_at: int  # unlike the time of modification, this cannot be set back
+    changed_at: int = 0  # unlike the time of modification, this cannot be set back
+
+    @cached_property
+    def codes(self) -> frozenset[tuple[CodeType, object]]:
+        """The key of each piece of code that it compiles to."""
+        try:
+            codes = [compile_quietly("".join(self.lines))] if self.lines else []
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return frozenset()
+        for code in codes:
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        return frozenset(map(_key, codes))
 
 
 SOURCE_FILES = FileWork()
@@ -58,7 +72,7 @@ def source_file(code: CodeType) -> str:
     if not isinstance(file, str):
         return _PICKLED
     # What exec() made, such as the methods of a dataclass, has the globals of a file that does not hold it.
-    codes = [each for text in _versions(file) for each, _ in _codes(text.lines)]
+    codes = [each for text in _versions(file) for each, _ in text.codes]
     return file if not codes or qualified_name(code) in map(qualified_name, codes) else _PICKLED
 
 
@@ -70,10 +84,10 @@ def source_lines(code: CodeType) -> Sequence[str] | None:
     """Return all lines of the code's file: none where they cannot be had, and None where they were edited."""
     file = code.co_filename
     if file == "<string>":  # every exec() has the command's file name too
-        return _without_strings(_command()) if _key(code) in _codes(_command()) else ()
+        return _without_strings(_command().lines) if _key(code) in _command().codes else ()
     if file == _PICKLED:  # the file may have been edited before this process began
         texts = _versions(source_file(code))
-        return next((text.lines for text in texts if _key(code) in _codes(text.lines)), ())
+        return next((text.lines for text in texts if _key(code) in text.codes), ())
     return file_lines(file) if _is_rewritten(code) else _lines_that_ran(file, lambda: [code])
 
 
@@ -90,8 +104,12 @@ def remember_script() -> None:
 
 def _lines_that_ran(file: str, running: Callable[[], list[CodeType]]) -> Sequence[str] | None:
     # Another function of a file that has been read needs no new look at it, unless it was loaded anew.
-    if (known := _texts.get(file)) and (keys := set(map(_key, running()))) and keys <= _codes(known[1].lines):
-        return known[1].lines
+    # To tell that takes compiling, which for a long file is slower than the look.
+    latest = _texts.get(file, (None, None))[1]
+    if latest and (len(latest.lines) <= _LONG_FILE or latest.changed_at > _PROCESS_BEGAN):
+        keys = set(map(_key, running()))
+        if keys and keys <= latest.codes:
+            return latest.lines
     # A cell's text is kept with no time of modification.
     entry = linecache.cache.get(file, ())
     texts = () if len(entry) == 4 and entry[1] is None else _versions(file)
@@ -100,7 +118,7 @@ def _lines_that_ran(file: str, running: Callable[[], list[CodeType]]) -> Sequenc
     if texts[0].changed_at <= _PROCESS_BEGAN:
         return texts[0].lines
     keys = set(map(_key, running()))
-    return next((text.lines for text in texts if keys and keys <= _codes(text.lines)), None)
+    return next((text.lines for text in texts if keys and keys <= text.codes), None)
 
 
 def _versions(file: str) -> tuple[_Text, ...]:
@@ -158,12 +176,12 @@ def _running_globals(code: CodeType) -> dict[str, object]:
 
 
 @cache
-def _command() -> tuple[str, ...]:
+def _command() -> _Text:
     options = sys.orig_argv
     text = next(
         (options[at + 1] for at in range(len(options) - 1) if re.fullmatch(r"-\w*c", options[at])), ""
     )
-    return tuple(io.StringIO(text, newline=None))
+    return _Text(tuple(io.StringIO(text, newline=None)))
 
 
 def _without_strings(lines: Sequence[str]) -> list[str]:
@@ -198,14 +216,3 @@ def compile_quietly(text: str, flags: int = 0) -> Any:
 
 def _key(code: CodeType) -> tuple[CodeType, object]:
     return code, tuple(code.co_lines())  # in Python 3.10, equal code may lie on other lines
-
-
-@lru_cache(maxsize=32)
-def _codes(lines: tuple[str, ...]) -> frozenset[tuple[CodeType, object]]:
-    try:
-        codes = [compile_quietly("".join(lines))] if lines else []
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return frozenset()
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset(map(_key, codes))
