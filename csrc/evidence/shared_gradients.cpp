@@ -49,7 +49,7 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
     : thread_(thread), engine_(engine), task_(task) {
   // A node of PyTorch's uses all its gradients after its hooks. What a Function does with its own is unknown.
   const bool uses_all = !compat::python_context(*thread.node);
-  std::vector<at::Tensor> own;
+  c10::SmallVector<at::Tensor, 2> own;
   ska::flat_hash_map<const c10::TensorImpl*, int> times_given;
   for (uint32_t input = 0; input < inputs.size(); ++input) {
     const at::Tensor& gradient = inputs[input];
@@ -58,7 +58,8 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
       continue;
     }
     with_leaves_ |= g.auditing && gradient.storage().use_count() > 1u + gradient.is_view();
-    if (const int times = ++times_given[gradient.unsafeGetTensorImpl()]; times == 1) {
+    if (const int times = inputs.size() == 1 ? 1 : ++times_given[gradient.unsafeGetTensorImpl()];
+        times == 1) {
       own.push_back(gradient);
     } else if (times == 2 && uses_all) {
       watch({thread.node->getptr(), input, gradient}, /*is_own=*/false);
@@ -68,7 +69,9 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
     return;
   }
   thread.pass->outcome->gradient_looks_left += kLooksForANode;
-  looks_left_after_writes = std::min(looks_left_after_writes + kLooksForANode, kLooksAfterWrites);
+  if (looks_left_after_writes.load(std::memory_order_relaxed) < kLooksAfterWrites) {
+    looks_left_after_writes += kLooksForANode;
+  }
   if (const auto waiting = search(own, /*is_needed=*/false)) {
     ska::flat_hash_set<uint64_t> seen;  // a sum of many gives them all one gradient
     for (const compat::WaitingGradient& each : *waiting) {

@@ -267,7 +267,11 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
     const compat::InputBuffer& inputs = std::get<0>(std::tie(rest...));
     // The engine selects the node's stream only inside the call, and our kernels before and after need it
     // too.
-    const c10::OptionalStreamGuard stream(node->stream());
+    const bool is_on_cpu = std::ranges::all_of(inputs.buffer, [](const at::Tensor& gradient) {
+      return !gradient.defined() ||
+             compat::device_of(*gradient.unsafeGetTensorImpl()) == c10::Device(c10::kCPU);
+    });
+    const c10::OptionalStreamGuard stream(is_on_cpu ? std::nullopt : node->stream());
     std::optional<PythonNodeRun> run;
     shielded([&] { thread.python = &run.emplace(thread, *self, *task, inputs.buffer); });
     const auto forget = c10::make_scope_exit([&] { thread.python = nullptr, thread.checkpoint = nullptr; });

@@ -113,7 +113,7 @@ std::shared_ptr<CheckpointedSave> add_to_checkpoint(const std::shared_ptr<Checkp
   std::lock_guard lock(checkpoint->mutex);
   save->meaningful = meaningful && !checkpoint->has_padding;
   checkpoint->saves.push_back(save);
-  checkpoint->last_serial = g.last_serial.load();
+  checkpoint->last_serial.store(g.last_serial.load(std::memory_order_relaxed), std::memory_order_relaxed);
   checkpoint->rounding = std::max(checkpoint->rounding, values.defined() ? rounding_of(values) : 0);
   return save;
 }
@@ -147,7 +147,10 @@ void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
       twin.comparison = save->sample->compare(*twin.layout, storage);
     }
   }
-  std::swap(save->twin ? *save->twin : save->twin.emplace(), twin);
+  if (save->twin) {
+    replaced.push_back(std::exchange(save->twin, std::nullopt));
+  }
+  save->twin = std::move(twin);
 }
 
 }  // namespace vprof
