@@ -4,6 +4,7 @@
 
 #include "core/open_traces.h"
 #include "events/on_fork.h"
+#include "events/on_repair.h"
 #include "evidence/graph_errors.h"
 #include "evidence/news.h"
 #include "evidence/pending.h"
@@ -52,6 +53,7 @@ std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
     copy_policy.renew();
     restart_audits();
     forget_repaired_sites();
+    forget_swaps();
     checkpoint_ended(std::nullopt);  // graphs left over from another recording should cost this one no copies
   }
   return std::make_shared<Trace>(g.lock, max_bytes);

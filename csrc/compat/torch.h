@@ -228,21 +228,22 @@ VPROF_INLINE inline bool is_trained_leaf(const c10::TensorImpl& tensor) {
   return meta != nullptr && (meta->requires_grad_ || (meta->is_view_ && views_trained_leaf(*meta)));
 }
 
-// A hook after a node, which compiled autograd is to pass over. The method is const in newer releases.
-template <typename Method = decltype(&torch::autograd::FunctionPostHook::compiled_args)>
-struct PostHook;
+// A hook on a node, which compiled autograd is to pass over. The method is const in newer releases.
+template <typename Method>
+struct Hook;
 
 template <typename Base, typename Arguments>
-struct PostHook<void (Base::*)(Arguments) const> : Base {
+struct Hook<void (Base::*)(Arguments) const> : Base {
   void compiled_args(Arguments) const override {}
 };
 
 template <typename Base, typename Arguments>
-struct PostHook<void (Base::*)(Arguments)> : Base {
+struct Hook<void (Base::*)(Arguments)> : Base {
   void compiled_args(Arguments) override {}
 };
 
-struct OwnPostHook : PostHook<> {};
+struct OwnPreHook : Hook<decltype(&torch::autograd::FunctionPreHook::compiled_args)> {};
+struct OwnPostHook : Hook<decltype(&torch::autograd::FunctionPostHook::compiled_args)> {};
 
 inline bool is_own(const std::unique_ptr<torch::autograd::FunctionPostHook>& hook) {
   return dynamic_cast<OwnPostHook*>(hook.get()) != nullptr;

@@ -140,28 +140,44 @@ const c10::StorageImpl* storage_of_values(const at::Tensor& tensor) {
   return parts.empty() ? nullptr : plain_storage(*parts.front().unsafeGetTensorImpl());
 }
 
-struct LastHook final : compat::OwnPostHook {
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
-                                            const torch::autograd::variable_list&) override {
+using torch::autograd::variable_list;
+
+// These three stay on their node, and do nothing unless its run has work for them.
+struct BeforeBackward final : compat::OwnPreHook {
+  variable_list operator()(const variable_list& gradients) override {
+    if (PythonNodeRun* run = this_thread().python) {
+      shielded([&] { run->before_backward(gradients); });
+    }
+    return gradients;
+  }
+};
+
+struct AfterBackward final : compat::OwnPostHook {
+  variable_list operator()(const variable_list& results, const variable_list&) override {
     PythonNodeRun* run = this_thread().python;
-    return run ? run->after_hooks(outputs) : outputs;
+    return run ? run->after_backward(results) : results;
+  }
+};
+
+struct AfterHooks final : compat::OwnPostHook {
+  variable_list operator()(const variable_list& results, const variable_list&) override {
+    if (PythonNodeRun* run = this_thread().python) {
+      shielded([&] { run->after_hooks(); });
+    }
+    return results;
   }
 };
 
 // The engine goes through a node's hooks without a lock, so they may change only while no other thread's pass
 // can be in that node. Returns whether the hook is there.
-bool add_last_hook(Node& node, const Pass& pass) {
-  auto& hooks = node.post_hooks();
-  auto is_last_hook = [](const auto& hook) { return dynamic_cast<LastHook*>(hook.get()) != nullptr; };
+template <typename Own, typename Hooks>
+bool add_hook(Hooks& hooks, const Pass& pass, bool is_first = false) {
   std::lock_guard lock(g.lock);
   if (!runs_alone(pass)) {
     return false;
   }
-  if (const auto known = std::ranges::find_if(hooks, is_last_hook); known == hooks.end()) {
-    hooks.push_back(std::make_unique<LastHook>());
-  } else {
-    std::rotate(known, known + 1, hooks.end());
-  }
+  std::erase_if(hooks, [](const auto& hook) { return dynamic_cast<Own*>(hook.get()) != nullptr; });
+  hooks.insert(is_first ? hooks.begin() : hooks.end(), std::make_unique<Own>());
   return true;
 }
 
@@ -215,12 +231,18 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
 PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                              const std::vector<at::Tensor>& inputs)
     : thread_(thread), context_(compat::python_context(*thread.node)), shared_(thread, engine, task, inputs) {
-  const bool restores = context_ != nullptr && repairing() && Backup::bytes_held() != 0;
+  Node& node = *thread.node;
   // A leaf's node has no results, and a hook would alter whether it takes its gradient without a copy.
-  const bool has_hook = (restores || shared_.watches_any()) && thread.node->num_outputs() != 0 &&
-                        add_last_hook(*thread.node, *thread.pass);
-  if (restores) {
-    restoration_.emplace(thread, nullptr).restore_saves(inputs, has_hook);
+  if (shared_.watches_any() && node.num_outputs() != 0) {
+    add_hook<AfterHooks>(node.post_hooks(), *thread.pass);
+  }
+  // The program's own hooks on the node are to see the new values.
+  if (context_ != nullptr && repairing() && Backup::bytes_held() != 0) {
+    restores_ = add_hook<BeforeBackward>(node.pre_hooks(), *thread.pass) &&
+                add_hook<AfterBackward>(node.post_hooks(), *thread.pass, /*is_first=*/true);
+    if (!restores_) {
+      restoration_.emplace(thread, nullptr).restore_saves(inputs, /*can_end_in_time=*/false);
+    }
   }
   if (context_ != nullptr) {
     std::lock_guard lock(g.lock);
@@ -304,10 +326,15 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
   }
 }
 
-std::vector<at::Tensor> PythonNodeRun::after_hooks(std::vector<at::Tensor> results) {
+void PythonNodeRun::before_backward(const std::vector<at::Tensor>& gradients) {
+  if (std::exchange(restores_, false)) {
+    restoration_.emplace(thread_, nullptr).restore_saves(gradients, /*can_end_in_time=*/true);
+  }
+}
+
+std::vector<at::Tensor> PythonNodeRun::after_backward(std::vector<at::Tensor> results) {
   std::exception_ptr refusal;
   shielded([&] { refusal = restoration_ ? restoration_->end(results) : nullptr; });
-  shielded([&] { shared_.check(/*results_are_out=*/false); });
   if (refusal) {
     thread_.pass->outcome->conflicted = true;
     std::rethrow_exception(refusal);

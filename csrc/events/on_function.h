@@ -26,9 +26,12 @@ class PythonNodeRun {
  public:
   PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                 const std::vector<at::Tensor>& inputs);
-  // Neither is called where the node raises. The first is, as a rule, before the engine uses its results.
-  // It throws PyTorch's error for a conflict whose repair has failed.
-  std::vector<at::Tensor> after_hooks(std::vector<at::Tensor> results);
+  // From hooks on the node, in this order. The second throws PyTorch's error for a conflict whose repair has
+  // failed.
+  void before_backward(const std::vector<at::Tensor>& gradients);
+  std::vector<at::Tensor> after_backward(std::vector<at::Tensor> results);
+  void after_hooks() { shared_.check(/*results_are_out=*/false); }
+  // Not called where the node raises.
   void finish();
 
   // The node is calling the engine, on these gradients.
@@ -43,6 +46,7 @@ class PythonNodeRun {
   SharedGradients shared_;
   std::optional<Restoration> restoration_;
   std::vector<const c10::StorageImpl*> input_storages_;  // only ever compared
+  bool restores_ = false;
   bool has_nested_ = false;
 };
 

@@ -56,7 +56,7 @@ void check_values(ThreadState& thread, const SavedVariable& saved, Save& save, a
   // A recomputation's save of a weight that has its old values was judged when those were put back.
   if (in_place ? in_place->values.defined()
                : any_swaps && save.extras && save.extras->checkpoint &&
-                     is_swapped(*result.unsafeGetTensorImpl())) {
+                     is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/true)) {
     return;
   }
   const Repair repair = in_place      ? *in_place

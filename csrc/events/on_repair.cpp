@@ -17,12 +17,30 @@ bool takes_a_copy(const Save& save) {
   return in_compiled_graph(save.site) || save.counted_checkpoint;
 }
 
+// What a write has got in the way of is not swapped again, since that write may be computed from the old
+// values. Under g.lock, by the line that saved and the tensor's name.
+auto& written_during_swap = *new ska::flat_hash_set<uint64_t>;
+
+uint64_t key_of_swap(const Save& save) {
+  return mix(save.site ? save.site->key : 0, save.name ? save.name->name : "");
+}
+
+bool was_written_during_swap(const Save& save) {
+  std::lock_guard lock(g.lock);
+  return written_during_swap.count(key_of_swap(save)) != 0;
+}
+
 bool is_alone(const Pass& pass) {
   std::lock_guard lock(g.lock);
   return runs_alone(pass);
 }
 
 }  // namespace
+
+void forget_swaps() {
+  std::lock_guard lock(g.lock);
+  written_during_swap.clear();
+}
 
 Restoration::Restoration(ThreadState& thread, Checkpoint* checkpoint)
     : thread_(thread), outer_(std::exchange(thread.restoration, this)), checkpoint_(checkpoint) {
@@ -36,7 +54,7 @@ Restoration::~Restoration() {
 
 Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
                                          const c10::Storage& storage) {
-  Entry& entry = entries_.emplace_back(Entry{save.serial, old_values_of(save)});
+  Entry& entry = entries_.emplace_back(Entry{save.serial, key_of_swap(save), old_values_of(save)});
   const at::Tensor target = storage ? layout.view(storage) : at::Tensor();
   auto shares_it = [&](const auto& gradient) {
     return gradient.first == storage.unsafeGetStorageImpl() && overlaps(gradient.second, layout);
@@ -51,7 +69,8 @@ Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
   } else if (is_collective_output(storage.unsafeGetStorageImpl()) || compat::is_pinned(storage)) {
     obstacle = obstacle::kInFlight;
   } else if (is_foreign(storage) || !can_end_in_time_ || !is_alone(*thread_.pass) ||
-             has_concurrent_writer(save) || std::ranges::any_of(gradients_, shares_it)) {
+             has_concurrent_writer(save) || was_written_during_swap(save) ||
+             std::ranges::any_of(gradients_, shares_it)) {
     obstacle = obstacle::kInUse;
   }
   if (obstacle != nullptr) {
@@ -74,19 +93,17 @@ void Restoration::begin(Entry& entry) {
 // Null where no write has reached the save's elements.
 Restoration::Entry* Restoration::prepare_own(const SavedVariable& saved, Save& save,
                                              const at::Tensor& tensor) {
-  if (!has_backup(save) || takes_a_copy(save)) {
+  if (!has_backup(save) || takes_a_copy(save) || (!is_stale(saved) && has_its_old_values(save, tensor))) {
     return nullptr;
   }
   const c10::TensorImpl* impl = tensor.defined() ? tensor.unsafeGetTensorImpl() : nullptr;
   const bool is_plain = impl != nullptr && plain_storage(*impl) != nullptr;
   const c10::Storage storage = is_plain ? tensor.storage() : impl ? c10::Storage() : save.pin.lock();
   const TensorLayout layout = is_plain ? TensorLayout(*impl) : save.layout;
-  // After `p.data = new` the tensor lies in other memory, of which the node's other saves may need the
-  // values.
-  const bool has_moved = storage.unsafeGetStorageImpl() != save.storage();
-  Entry& entry = prepare(
-      save, layout,
-      (has_moved ? !is_saved_otherwise(save, storage) : layout == save.layout) ? storage : c10::Storage());
+  // After `p.data = new` the tensor lies in other memory, which nothing else may be using.
+  const bool is_its_own = storage.unsafeGetStorageImpl() == save.storage() && layout == save.layout &&
+                          (!save.extras->moved || storage.use_count() == 2);
+  Entry& entry = prepare(save, layout, is_its_own ? storage : c10::Storage());
   if (!entry.swap) {
     return &entry;
   }
@@ -106,7 +123,9 @@ void Restoration::restore_saves(const std::vector<at::Tensor>& gradients, bool c
       gradients_.emplace_back(storage, TensorLayout(*gradient.unsafeGetTensorImpl()));
     }
   }
-  if (python_calls::Gil gil; gil) {
+  python_calls::Gil gil;
+  can_end_in_time_ &= static_cast<bool>(gil);
+  if (gil) {
     compat::for_each_save(*thread_.node, [&](const SavedVariable& saved) {
       // What another hook gives back is known only at the fetch, and may be a copy of its own.
       if (Save* save = save_of(saved);
@@ -135,11 +154,13 @@ std::optional<Repair> Restoration::fetch(const SavedVariable& saved, Save& save,
   if (!was_recomputed_right(save)) {
     entry->repair.obstacle = obstacle::kRecomputation;
   }
-  // An activation is the node's to use up. A write to a leaf is meant to last.
-  if (is_activation(saved, save)) {
+  // Where PyTorch would have raised, an activation is the node's to use up, as a clone would be. Any other
+  // write lasts without a repair, and so must with one.
+  if (is_stale(saved) && is_activation(saved, save)) {
     entry->swap->allow_scratch(tensor);
   }
-  if (!std::exchange(entry->is_used, true) && is_stale(saved)) {
+  entry->is_used = true;
+  if (!entry->refusal && is_stale(saved)) {
     try {
       saved.unpack(thread_.node->getptr());
     } catch (const std::exception&) {
@@ -152,7 +173,7 @@ std::optional<Repair> Restoration::fetch(const SavedVariable& saved, Save& save,
 std::unique_ptr<at::ObserverContext> Restoration::on_operator(const at::RecordFunction& call) {
   ThreadState& thread = this_thread();
   Restoration* self = thread.depth == 0 ? thread.restoration : nullptr;
-  if (self != nullptr && (self->checkpoint_ != nullptr || thread.checkpoint != nullptr)) {
+  if (self != nullptr) {
     shielded([&] {
       for (const c10::IValue& input : call.inputs()) {
         compat::for_each_tensor(input, [&](const at::Tensor& tensor) { self->use(tensor); });
@@ -165,11 +186,14 @@ std::unique_ptr<at::ObserverContext> Restoration::on_operator(const at::RecordFu
 void Restoration::use(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const c10::StorageImpl* storage = plain_storage(impl);
-  if (storage == nullptr) {
+  for (Entry& entry : entries_) {
+    entry.is_used |= entry.swap && entry.swap->overlaps(impl);
+  }
+  if (storage == nullptr || (checkpoint_ == nullptr && thread_.checkpoint == nullptr)) {
     return;
   }
-  if (any_swaps && is_swapped(impl)) {
-    return checkpoint_ ? checkpoint_->note_restored(storage) : void();
+  if (any_swaps && is_swapped(impl, /*wholly=*/true)) {
+    return checkpoint_ ? void(restored_.emplace_back(storage, TensorLayout(impl))) : void();
   }
   const uint64_t first = checkpoint_ ? checkpoint_->first_serial() : thread_.checkpoint->serial;
   const auto save = save_from_forward(impl, first, checkpoint_ ? checkpoint_->last_serial.load() : first);
@@ -179,7 +203,6 @@ void Restoration::use(const at::Tensor& tensor) {
   Entry& entry = prepare(*save, save->layout, tensor.storage());
   entry.serial = save->extras->copy_of;
   entry.is_used = true;
-  entry.may_be_written = !(save->name && save->name->parameter);
   // The checkpoint's own save of this tensor gives the finding when it is read.
   if (entry.swap && !(checkpoint_ && checkpoint_->has_save_in(storage))) {
     auto amend = [&, site = current_site(thread_)](Evidence& evidence) {
@@ -191,9 +214,7 @@ void Restoration::use(const at::Tensor& tensor) {
     check_for_silent_change(thread_, nullptr, *save, entry.swap->target(), amend, entry.repair);
   }
   begin(entry);
-  if (checkpoint_ && entry.swap && !entry.repair.obstacle) {
-    checkpoint_->note_restored(storage);
-  }
+  restored_.emplace_back(storage, save->layout);
 }
 
 std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
@@ -201,22 +222,28 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
     at::removeCallback(*std::exchange(watch_, std::nullopt));
   }
   std::list<Entry> entries = std::exchange(entries_, {});
-  std::erase_if(entries, [](const Entry& entry) { return !entry.swap; });
+  bool is_sound = std::erase_if(entries, [](const Entry& entry) { return !entry.swap; }) == 0;
   // Whatever fails here, the program must get its new values back.
   shielded([&] {
     for (at::Tensor& result : results) {
-      if (result.defined() && any_swaps && is_swapped(*result.unsafeGetTensorImpl())) {
+      if (result.defined() && any_swaps && is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/false)) {
         result = result.clone();
       }
     }
     for (Entry& entry : entries) {
       if (entry.is_used && !entry.repair.obstacle &&
           (entry.swap->check(entry.repair), entry.repair.obstacle)) {
-        entry.is_used = !entry.may_be_written;
-        checkpoint_ ? checkpoint_->forget_restored() : void();
+        std::lock_guard lock(g.lock);
+        written_during_swap.insert(entry.key);
       }
+      is_sound &= entry.repair.obstacle == nullptr;
     }
   });
+  // Most fetches find the checkpoint recomputed already.
+  if (checkpoint_ != nullptr && thread_.recomputation->size() != 0) {
+    std::lock_guard lock(checkpoint_->mutex);
+    checkpoint_->restored = is_sound ? std::move(restored_) : Checkpoint::Restored();
+  }
   std::for_each(entries.rbegin(), entries.rend(), [](Entry& entry) { shielded([&] { entry.swap->end(); }); });
   std::exception_ptr refusal;
   for (const Entry& entry : entries) {

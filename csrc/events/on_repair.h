@@ -3,10 +3,11 @@
 //
 // A Function's saves are swapped before its backward begins, since that may reach them another way before it
 // fetches them. A recomputation also uses weights that nothing has saved, such as a bias. So its operators
-// are watched, and each tensor that has been written since the forward is swapped before its first use.
+// are watched, and each parameter or saved tensor that has been written since the forward is swapped before
+// its first use.
 //
 // Values are compared before the swap, but the evidence is held until the end: only then is it known whether
-// the save was fetched, and whether a write got in the way.
+// the save was used, and whether a write got in the way.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -18,6 +19,9 @@
 #include "saves/swap.h"
 
 namespace vprof {
+
+// With a fresh start of the audits. Takes the lock.
+void forget_swaps();
 
 class Restoration {
  public:
@@ -41,10 +45,10 @@ class Restoration {
  private:
   struct Entry {
     uint64_t serial;  // of the save, which the node may let go of at any time
+    uint64_t key;
     Repair repair;
     std::shared_ptr<Swap> swap = nullptr;
     bool is_used = false;
-    bool may_be_written = false;  // a buffer, which a recomputation may only be adding to
     std::exception_ptr refusal = nullptr;
   };
 
@@ -60,7 +64,7 @@ class Restoration {
   std::optional<at::CallbackHandle> watch_;
   bool serves_function_ = false;
   bool can_end_in_time_ = true;
-  std::vector<std::pair<const c10::StorageImpl*, TensorLayout>> gradients_;
+  Checkpoint::Restored gradients_, restored_;
   std::list<Entry> entries_;
 };
 

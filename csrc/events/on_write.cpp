@@ -170,6 +170,9 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
   if (comparable && plain_storage(values) == plain_storage(tensor) && TensorLayout(values) == old_layout) {
     return assign();
   }
+  if (any_swaps) [[unlikely]] {
+    shielded([&] { end_swaps_for_write(tensor, /*may_be_scratch=*/false); });
+  }
   // A save of a view keeps the old memory. Only a save of this very tensor moves with it.
   auto for_each_moving = [&](auto visit) {
     saves_by_storage.for_each_near(old_storage.unsafeGetStorageImpl(), old_layout, [&](Save& save) {
@@ -225,6 +228,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
         extras_of(*save).displaced = Displaced::Replaced;
       } else {
         save->layout = layout;
+        extras_of(*save).moved = true;
         saves_by_storage.insert(*save, plain_storage(tensor));
       }
     }

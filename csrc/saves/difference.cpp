@@ -12,14 +12,6 @@
 namespace vprof {
 namespace {
 
-// By value, so that -0.0 equals 0.0; but a NaN that is still a NaN has not changed.
-at::Tensor differs(const at::Tensor& now, const at::Tensor& copy) {
-  at::Tensor unequal = now.ne(copy);
-  return at::isIntegralType(now.scalar_type(), true)
-             ? unequal
-             : unequal.logical_and_(now.eq(now).logical_or_(copy.eq(copy)));
-}
-
 // The fast path for the CPU: one pass over the memory where the operators take eight.
 template <typename T>
 bool attribute_in_one_pass(const T* now, const T* copy, uint8_t* writers, int64_t count, uint8_t writer) {
@@ -50,6 +42,13 @@ std::array<double, 4> sizes_in(const Download& download) {
 }
 
 }  // namespace
+
+at::Tensor differs(const at::Tensor& now, const at::Tensor& copy) {
+  at::Tensor unequal = now.ne(copy);
+  return at::isIntegralType(now.scalar_type(), true)
+             ? unequal
+             : unequal.logical_and_(now.eq(now).logical_or_(copy.eq(copy)));
+}
 
 bool attribute_changes(const at::Tensor& now, const at::Tensor& copy, const at::Tensor& writers,
                        uint8_t writer) {

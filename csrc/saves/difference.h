@@ -9,6 +9,9 @@ namespace vprof {
 // Each element of a copy has the number of the write that changed it, or 0 while it is as it was.
 constexpr uint8_t kUnknownWriter = 255;
 
+// For each element, by value, so that -0.0 equals 0.0; but a NaN that is still a NaN has not changed.
+at::Tensor differs(const at::Tensor& now, const at::Tensor& copy);
+
 // Gives the elements that have newly changed to `writer`, and clears those that are back as they were.
 // Returns false where it is known, without waiting for a device, that none differs.
 bool attribute_changes(const at::Tensor& now, const at::Tensor& copy, const at::Tensor& writers,

@@ -56,19 +56,11 @@ std::vector<std::shared_ptr<CheckpointedSave>> Checkpoint::live_saves() {
   return live;
 }
 
-void Checkpoint::note_restored(const c10::StorageImpl* storage) {
+bool Checkpoint::was_restored(const Save& save) {
   std::lock_guard lock(mutex);
-  std::ranges::count(restored, storage) == 0 ? restored.push_back(storage) : void();
-}
-
-void Checkpoint::forget_restored() {
-  std::lock_guard lock(mutex);
-  restored.clear();
-}
-
-bool Checkpoint::was_restored(const c10::StorageImpl* storage) {
-  std::lock_guard lock(mutex);
-  return std::ranges::count(restored, storage) != 0;
+  return std::ranges::any_of(restored, [&](const auto& each) {
+    return each.first == save.storage() && each.second.covers(save.layout);
+  });
 }
 
 bool Checkpoint::has_save_in(const c10::StorageImpl* storage) {

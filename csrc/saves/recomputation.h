@@ -26,14 +26,14 @@ struct Checkpoint {
 
   // With `repair`. Parameters get guards for as long as `waiting` lives; see checkpoints.h.
   std::shared_ptr<Save> waiting;
-  std::atomic<uint64_t> last_serial{0};           // of its saves
-  std::vector<const c10::StorageImpl*> restored;  // those that had their old values in the recomputation
+  std::atomic<uint64_t> last_serial{0};  // of its saves
+  // What had its old values in the latest recomputation. The storages are only ever compared.
+  using Restored = std::vector<std::pair<const c10::StorageImpl*, TensorLayout>>;
+  Restored restored;
 
   uint64_t first_serial() const { return waiting ? waiting->serial : UINT64_MAX; }
   // These take the mutex.
-  void note_restored(const c10::StorageImpl* storage);
-  void forget_restored();
-  bool was_restored(const c10::StorageImpl* storage);
+  bool was_restored(const Save& save);
   bool has_save_in(const c10::StorageImpl* storage);
   // Null for those that have died. Takes the mutex, under which the result must not be dropped.
   std::vector<std::shared_ptr<CheckpointedSave>> live_saves();

@@ -161,6 +161,10 @@ class Backups {
     if (is_for_recomputation(save) && (is_activation_ || runs_in_checkpoint(write_.site.get()))) {
       return obstacle::kRecomputation;
     }
+    // Healthy programs reset buffers that a forward only logs to, and step each parameter within backward.
+    if (save.is_guard && (!save.name->parameter || this_thread().pass != nullptr)) {
+      return obstacle::kRecomputation;
+    }
     return warms_graph_up(write_, save.device_stream.stream) ? obstacle::kGraphCapture : obstacle_;
   }
 
@@ -467,6 +471,13 @@ bool has_backup(const Save& save) {
   return save.extras && save.extras->repair && save.extras->repair->backup;
 }
 
+bool has_its_old_values(Save& save, const at::Tensor& tensor) {
+  const c10::TensorImpl* impl = tensor.defined() ? tensor.unsafeGetTensorImpl() : nullptr;
+  return impl && plain_storage(*impl) && impl->is_cpu() && !is_foreign(tensor.storage()) &&
+         TensorLayout(*impl).same_shape(save.layout) &&
+         TensorLayout(*impl).view(tensor.storage()).defined() && Reading(save).backup->equals(tensor);
+}
+
 Repair old_values_of(Save& save) {
   return Reading(save).checked_values({}, /*may_share=*/true);
 }
@@ -478,22 +489,15 @@ bool has_concurrent_writer(const Save& save) {
   return writer != thread.number && writer != thread.pass->call.thread;
 }
 
-bool is_saved_otherwise(const Save& save, const c10::Storage& storage) {
-  bool found = false;
-  std::lock_guard lock(g.lock);
-  saves_by_storage.for_each(storage.unsafeGetStorageImpl(),
-                            [&](const Save& other) { found |= other.data != save.data; });
-  return found;
-}
-
 bool is_activation(const SavedVariable& saved, const Save& save) {
+  const bool views_leaf = compat::is_trained_leaf(*compat::saved_data(saved).unsafeGetTensorImpl());
   std::lock_guard lock(g.lock);
-  return !save.hooked && (!compat::is_original(saved) || (save.extras->repair->edge.function && !save.name));
+  return !compat::is_original(saved) || (save.extras->repair->edge.function && !save.name && !views_leaf);
 }
 
 bool was_recomputed_right(const Save& save) {
   const auto& checkpointed = save.extras->checkpointed;
-  return !checkpointed || checkpointed->checkpoint->was_restored(save.storage());
+  return !checkpointed || checkpointed->checkpoint->was_restored(save);
 }
 
 std::shared_ptr<Save> save_from_forward(const c10::TensorImpl& used, uint64_t first, uint64_t last) {
@@ -508,7 +512,7 @@ std::shared_ptr<Save> save_from_forward(const c10::TensorImpl& used, uint64_t fi
     saves_by_storage.for_each_near(plain_storage(used), layout, [&](const Save& save) {
       const RepairRecord* record = save.extras && !save.standalone ? save.extras->repair.get() : nullptr;
       const bool fits = save.is_guard
-                            ? save.serial > first && save.name->lost_guard <= first
+                            ? save.name->parameter && save.serial > first && save.name->lost_guard <= first
                             : save.serial <= last && record && record->backup && record->older_saves >= last;
       best = fits && save.layout.covers(layout) && (!best || rank(save) < rank(*best)) ? &save : best;
     });

@@ -100,13 +100,13 @@ VPROF_RARE Repair repair_silent_change(const ThreadState& thread, Save& save, co
 
 // These are for a swap.
 bool has_backup(const Save& save);
+// Whether a tensor on the CPU is known to equal the save's backup.
+bool has_its_old_values(Save& save, const at::Tensor& tensor);
 // The values of its backup, which must not be written, once they have been checked.
 Repair old_values_of(Save& save);
 // Whether the write came from a thread that may still be running beside this one.
 bool has_concurrent_writer(const Save& save);
-// Whether a live save of another tensor lies in this storage.
-bool is_saved_otherwise(const Save& save, const c10::Storage& storage);
-// Whether a node of the graph had made the tensor when it was saved.
+// Whether a node of the graph had made the tensor, which is under no hook, when it was saved.
 bool is_activation(const SavedVariable& saved, const Save& save);
 // False for a save of a non-reentrant checkpoint whose recomputation did not use the save's old values.
 bool was_recomputed_right(const Save& save);

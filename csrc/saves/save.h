@@ -31,6 +31,7 @@ struct SaveExtras {
   std::shared_ptr<Sample> sample;  // on an audited step
   std::shared_ptr<Quarry> quarry;  // while it is hunted
   Displaced displaced = Displaced::No;
+  bool moved = false;                        // into other memory, with its tensor, by `p.data = new`
   std::optional<Moment> refill;              // the last write since the storage was freed
   std::vector<std::shared_ptr<Save>> parts;  // of a wrapper subclass, in the order of plain_parts()
   std::shared_ptr<CheckpointedSave> checkpointed;

@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "saves/difference.h"
+
 namespace vprof {
 namespace {
 
@@ -14,24 +16,28 @@ at::Tensor arranged(const at::Tensor& tensor, const TensorLayout& pattern) {
 
 }  // namespace
 
-bool Swap::holds(const c10::TensorImpl& tensor) const {
+bool Swap::overlaps(const c10::TensorImpl& tensor) const {
   return plain_storage(tensor) == plain_storage(*target_.unsafeGetTensorImpl()) &&
-         overlaps(layout_, TensorLayout(tensor));
+         vprof::overlaps(layout_, TensorLayout(tensor));
+}
+
+bool Swap::covers(const c10::TensorImpl& tensor) const {
+  return overlaps(tensor) && layout_.covers(TensorLayout(tensor));
 }
 
 void Swap::begin() {
   std::lock_guard own(mutex_);
-  const Unobserved unobserved(target_.device());
-  const at::Tensor memory = arranged(target_, layout_);
-  at::Tensor newer = memory.clone();
   {
+    // First, so that another thread's write from now on waits for the mutex, and then ends the swap.
     std::lock_guard lock(g.lock);
     swaps.push_back(shared_from_this());
     count_indexed(1);
     any_swaps = true;
     older_saves_ = g.last_serial;
   }
-  newer_ = std::move(newer);
+  const Unobserved unobserved(target_.device());
+  const at::Tensor memory = arranged(target_, layout_);
+  newer_ = memory.clone();
   memory.copy_(arranged(old_, layout_));
 }
 
@@ -43,21 +49,28 @@ void Swap::end() {
   }
   std::lock_guard own(mutex_);
   const at::Tensor newer = std::move(newer_);
-  if (!newer.defined()) {
-    return;
-  }
   const auto unlist = c10::make_scope_exit([&] {
     std::lock_guard lock(g.lock);
     count_indexed(-static_cast<ptrdiff_t>(std::erase(swaps, self)));
     any_swaps = !swaps.empty();
   });
+  if (!newer.defined()) {
+    return;
+  }
   if (version_) {
     version_->first.set_version(version_->second);
   }
   const Unobserved unobserved(target_.device());
   if (const at::Tensor memory = arranged(target_, layout_); memory.defined()) {  // it may have been freed
     compat::use_on_current_stream(newer.storage());
+    // The new values must come back even if there is no memory for these two.
+    at::Tensor written, is_written;
+    shielded([&] {
+      is_written =
+          scratch_thread_ ? at::Tensor() : differs(written = memory.clone(), arranged(old_, layout_));
+    });
     memory.copy_(newer);
+    is_written.defined() ? void(memory.copy_(written.where(is_written, newer))) : void();
   }
 }
 
@@ -77,20 +90,21 @@ void Swap::check(Repair& repair) const {
   }
 }
 
-bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch) {
-  const uint32_t thread = this_thread().number;
+bool is_swapped(const c10::TensorImpl& tensor, bool wholly) {
   std::lock_guard lock(g.lock);
-  return std::ranges::any_of(swaps, [&](const auto& swap) {
-    return swap->holds(tensor) && (!only_scratch || swap->scratch_thread_ == thread);
-  });
+  return std::ranges::any_of(
+      swaps, [&](const auto& swap) { return wholly ? swap->covers(tensor) : swap->overlaps(tensor); });
 }
 
-bool end_swaps_for_write(const c10::TensorImpl& written) {
-  if (is_swapped(written, /*only_scratch=*/true)) {
+bool end_swaps_for_write(const c10::TensorImpl& written, bool may_be_scratch) {
+  const auto all = (std::lock_guard(g.lock), swaps);
+  auto is_scratch = [&](const auto& swap) {
+    return swap->scratch_thread_ == this_thread().number && swap->covers(written);
+  };
+  if (may_be_scratch && std::ranges::any_of(all, is_scratch)) {
     return true;
   }
-  if (is_swapped(written)) {
-    const auto all = (std::lock_guard(g.lock), swaps);
+  if (std::ranges::any_of(all, [&](const auto& swap) { return swap->overlaps(written); })) {
     for (auto swap = all.rbegin(); swap != all.rend(); ++swap) {
       if (plain_storage(*(*swap)->target_.unsafeGetTensorImpl()) == plain_storage(written)) {
         (*swap)->interrupted_ = true;

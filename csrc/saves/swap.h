@@ -16,6 +16,7 @@ class Swap : public std::enable_shared_from_this<Swap> {
 
   // Throws where memory runs out. Swaps of one storage must end in the reverse of this order.
   void begin();
+  // An element that a raw kernel has written meanwhile keeps what it wrote, unless the memory is scratch.
   void end();
 
   // From now on this thread may use the memory as scratch: its writes go unrecorded and are undone.
@@ -24,12 +25,11 @@ class Swap : public std::enable_shared_from_this<Swap> {
   void check(Repair& repair) const;
 
   const at::Tensor& target() const { return target_; }
+  bool overlaps(const c10::TensorImpl& tensor) const;
+  bool covers(const c10::TensorImpl& tensor) const;
 
  private:
-  friend bool end_swaps_for_write(const c10::TensorImpl& written);
-  friend bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch);
-
-  bool holds(const c10::TensorImpl& tensor) const;
+  friend bool end_swaps_for_write(const c10::TensorImpl& written, bool may_be_scratch);
 
   const at::Tensor old_, target_;
   const TensorLayout layout_;
@@ -46,8 +46,9 @@ inline std::atomic<bool> any_swaps{false};
 
 // These two take the lock. A write belongs to the new values, so the first puts those back, unless it returns
 // true for a write to scratch memory.
-VPROF_RARE bool end_swaps_for_write(const c10::TensorImpl& written);
-VPROF_RARE bool is_swapped(const c10::TensorImpl& tensor, bool only_scratch = false);
+VPROF_RARE bool end_swaps_for_write(const c10::TensorImpl& written, bool may_be_scratch = true);
+// With `wholly`, one swap must cover all of the tensor.
+VPROF_RARE bool is_swapped(const c10::TensorImpl& tensor, bool wholly);
 
 // In a forked child, which has no thread to end them.
 void abandon_swaps();

@@ -26,7 +26,7 @@ class Code(NamedTuple):
 
 
 class Text(NamedTuple):
-    """A name or a phrase, and the file of the torch package in which the test must find it."""
+    """A name or a phrase, and a pattern for the file of torch in which the test must find it."""
 
     text: str
     path: str
@@ -218,7 +218,7 @@ GRAPH_RUNTIMES = (Code("_functorch/aot_autograd.py"), Code("_functorch/_aot_auto
 COMPILED_FUNCTION = Text("CompiledFunction", "_functorch/_aot_autograd/runtime_wrappers.py")
 DYNAMO_RESUME_PREFIX = Text("torch_dynamo_resume_in", "_dynamo/resume_execution.py")
 DYNAMO_CALLEE_PREFIXES = (
-    Text("__compiled_fn", "_dynamo/output_graph.py"),
+    Text("__compiled_fn", "_dynamo/*.py"),
     Text("__resume_at_", "_dynamo/symbolic_convert.py"),
 )
 GRAPH_MODULE = Text("GraphModule", "fx/graph_module.py")

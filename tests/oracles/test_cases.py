@@ -73,7 +73,9 @@ def test_case(case, tmp_path):
     report = report_of(case, expect, tmp_path / "faulty")
     check_findings(report["findings"], expect, case)
     check_traces(report, expect)
-    if any(finding["fix"] for finding in report["findings"]):
+    edits = [finding["fix"] for finding in report["findings"]]
+    # Python 3.10 has no columns, so a fault may get words alone, and then stays in the edited program.
+    if any(edits) and (sys.version_info >= (3, 11) or all(edits)):
         check_advised_edits(case, expect, tmp_path, report["findings"])
     if expect["findings"]:
         report = report_of(case, expect, tmp_path / "fixed", fixed=True)

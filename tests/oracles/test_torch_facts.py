@@ -27,18 +27,20 @@ def check_code(code):
         assert any(f"def {function}(" in file.read_text() for file in files), (code, function)
 
 
+def holds_text(path, text):
+    if path.suffix == ".so":
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(text.encode()) >= 0
+    pattern = rf"(?<!\w){text}(?!\w)" if text.isidentifier() else re.escape(text)
+    return re.search(pattern, path.read_text("utf-8")) is not None
+
+
 def check_text(fact):
     # conda-forge keeps the headers outside the package.
     roots = [TORCH, *(Path(folder).parent for folder in include_folders())]
-    path = next((root / fact.path for root in roots if (root / fact.path).exists()), TORCH / fact.path)
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        if fact.path.endswith(".so"):
-            found = content.find(fact.text.encode()) >= 0
-        else:
-            source = content.read().decode()
-            start = r"(?<!\w)" if fact.text.isidentifier() else ""
-            end = r"(?!\w)" if fact.text.isidentifier() else ""
-            found = re.search(start + re.escape(fact.text) + end, source) is not None
+    paths = [path for root in roots for path in root.glob(fact.path)]
+    assert paths, fact
+    found = any(holds_text(path, fact.text) for path in paths)
     assert found == (fact.since <= VERSION), fact
 
 

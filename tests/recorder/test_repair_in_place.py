@@ -137,13 +137,90 @@ def test_a_backward_that_updates_a_weight_keeps_that_and_is_not_repaired(write, 
     )
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda weight: raw.alias(weight).fill_(7),
+        lambda weight: setattr(weight, "data", torch.full((3,), 7.0)),
+    ],
+    ids=["raw", "assigned"],
+)
+def test_a_backward_that_updates_a_weight_another_way_keeps_that_too(update, recording):
+    weight = values()
+    with recording:
+        loss = product(lambda ctx, g: (g * ctx.saved_tensors[0], update(weight))[0])(ones(), weight).sum()
+        weight.data.mul_(0.5)
+        loss.backward()
+    assert weight.tolist() == [7, 7, 7] and only_finding(recording)["unrepaired"] == ["in_use"]
+
+
+def test_an_update_is_computed_from_old_values_only_once(recording):
+    weight, seen = values(), []
+    function = product(
+        lambda ctx, g: (seen.append(ctx.saved_tensors[0][0].item()), weight.data.add_(0), g)[2]
+    )
+    with recording:
+        for _ in range(3):
+            loss = function(ones(), weight).sum()
+            weight.data.add_(1)
+            loss.backward()
+    assert seen == [2, 4, 5] and not only_finding(recording)["repaired"]
+
+
+def test_a_reversible_layer_is_left_as_it_is(recording):
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.data.mul_(2))
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].data.div_(2)
+            return gradient * 2
+
+    x = values().requires_grad_()
+    with recording:
+        Reversible.apply(Reversible.apply(x)).sum().backward()
+    assert x.tolist() == [2, 4, 6] and not results(recording)["findings"]
+
+
+def test_the_programs_hooks_on_the_node_see_the_new_values(recording):
+    x, weight, seen = ones(), values(), []
+    with recording:
+        result = product(lambda ctx, gradient: gradient * ctx.saved_tensors[0])(x, weight)
+        for register in (result.register_hook, result.grad_fn.register_prehook, result.grad_fn.register_hook):
+            register(lambda *gradients: seen.append(weight.tolist()))
+        weight.mul_(0.5)
+        result.sum().backward()
+    assert x.grad.tolist() == [2, 4, 6] and seen == [[1, 2, 3]] * 3
+
+
+def test_memory_that_another_tensor_has_lent_is_left_alone(recording):
+    weight, other = values(), torch.ones(3)
+    with recording:
+        loss = product(lambda ctx, gradient: gradient * ctx.saved_tensors[0] * other)(ones(), weight).sum()
+        weight.data = other.data
+        loss.backward()
+    assert only_finding(recording)["unrepaired"] == ["displaced"]
+
+
+def test_a_save_that_is_used_and_never_fetched_is_a_finding(recording):
+    x, weight = ones(), values()
+    with recording:
+        loss = product(lambda ctx, gradient: gradient * weight)(x, weight).sum()
+        weight.data.mul_(0.5)
+        loss.backward()
+    assert x.grad.tolist() == [2, 4, 6] and only_finding(recording)["repaired"]
+
+
 def test_a_save_that_is_never_fetched_is_no_finding(recording):
     weight = values()
     with recording:
-        loss = product(lambda ctx, gradient: (weight.add_(1), gradient)[1])(ones(), weight).sum()
+        loss = product(lambda ctx, gradient: gradient)(ones(), weight).sum()
         weight.mul_(0.5)
         loss.backward()
-    assert weight.tolist() == [2, 3, 4] and not results(recording)["findings"]
+    assert weight.tolist() == [1, 2, 3] and not results(recording)["findings"]
 
 
 def on_a_thread(write, tensor):
@@ -281,8 +358,10 @@ def test_weights_that_autocast_copies_under_a_checkpoint(kind, recording):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_a_healthy_step_under_a_checkpoint_copies_nothing(kind, recording):
+    step = partial(adapter_step, CHECKPOINTS[kind], UPDATES["step"], is_early=False)
+    plain = step()
     with recording:
-        adapter_step(CHECKPOINTS[kind], UPDATES["step"], is_early=False)
+        torch.testing.assert_close(step(), plain, rtol=0, atol=0)
     assert not results(recording)["findings"] and counters(recording)["copies"] == 0
 
 
@@ -303,7 +382,7 @@ def test_an_input_that_a_checkpoint_also_reaches_through_a_closure(kind, recordi
 def test_a_buffer_that_a_recomputation_only_adds_to_is_left_alone(kind, recording):
     class Counting(nn.Linear):
         def forward(self, x):
-            self.total += x.detach().sum()
+            self.total.copy_(self.total + x.detach().sum())
             return super().forward(x).tanh()
 
     def total():
@@ -317,6 +396,41 @@ def test_a_buffer_that_a_recomputation_only_adds_to_is_left_alone(kind, recordin
     with recording:
         assert total() == 103
     assert total() == 103 and not results(recording)["findings"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda layer: setattr(layer.bias, "data", layer.bias.data + 1),
+        lambda layer: raw.alias(layer.weight).add_(1),
+    ],
+    ids=["assigned", "raw"],
+)
+@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
+def test_a_repair_does_not_hide_what_else_a_recomputation_got_wrong(kind, other, recording):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    with recording:
+        loss = CHECKPOINTS[kind](model, ones()).sum()
+        other(model[0])
+        model[0].weight.data.mul_(2)
+        loss.backward()
+    assert False in {each["repaired"] for each in results(recording)["findings"]}
+
+
+def test_a_part_that_is_swapped_does_not_stand_for_the_whole(recording):
+    weight = nn.Parameter(torch.eye(3) + 1)
+    inner = product(lambda ctx, gradient: gradient * ctx.saved_tensors[0])
+
+    def gradient(write):
+        x = ones()
+        loss = CHECKPOINTS["non-reentrant"](lambda x: inner((x @ weight).sin(), weight[0]), x).sum()
+        write(weight.data)
+        loss.backward(inputs=[x])
+        return x.grad
+
+    truth = gradient(id)
+    with recording:
+        torch.testing.assert_close(gradient(lambda data: data.mul_(2)), truth)
 
 
 @pytest.mark.parametrize("size", [8, 100_000])

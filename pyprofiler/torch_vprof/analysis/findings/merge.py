@@ -47,8 +47,11 @@ def _is_same_change(unnamed: Finding, named: Finding) -> bool:
 
 
 def _without_explained(findings: list[Finding]) -> list[Finding]:
-    """A checkpoint recomputes something else whenever one of its saves has changed, which says more."""
-    silent = [finding for finding in findings if finding.kind == "silent"]
+    """A checkpoint recomputes something else whenever one of its saves has changed, which says more.
+
+    A change that was repaired explains nothing.
+    """
+    silent = [finding for finding in findings if finding.kind == "silent" and not finding.repaired]
     return [
         finding
         for finding in findings

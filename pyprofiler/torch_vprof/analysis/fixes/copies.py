@@ -118,6 +118,10 @@ def _is_the_saved(
     ):
         return (product.left if role == "self" else product.right) in alike
     names = {ast.unparse(each) for each in chain_of(operand)}
+    # With no columns, any other use of that expression in the statement may be the one that saved.
+    uses = (each for each in ast.walk(source.statement(operand)) if ast.dump(each) == ast.dump(operand))
+    if frame.column is None and any(each not in alike for each in uses):
+        return False
     if name_of(example):
         return any(name.endswith(f".{name_of(example).rpartition('.')[2]}") for name in names)
     write, line = write_of(example), example.write.frame
