@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 w, bank, kept = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3), []
+net = nn.Module()
+net.register_buffer("gain", torch.ones(3))
+net.register_buffer("optional", torch.ones(3) if len(w) else None)
 """
 CALL = "\nf(w * 1, bank).sum().backward()"
 SAFE, UNSAFE, NOT_OFFERED = {False}, {True}, set()
@@ -66,6 +69,13 @@ EDITS = [
     ("return nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))(x.exp())", "inplace=False", UNSAFE),
     ("act = nn.ReLU(inplace=True); return act(x.exp())", "inplace=False", SAFE),
     ("act = nn.ReLU(inplace=True); act(t); return act(x.exp())", "inplace=False", UNSAFE),
+    ("y = F.layer_norm(x, [3], net.gain); net.gain.add_(1).sum(); return y", "net.gain.clone()", SAFE),
+    (
+        "y = F.layer_norm(x, [3], net.optional); net.optional.add_(1).sum(); return y",
+        "optional.clone()",
+        UNSAFE,
+    ),
+    ("y = x * net.optional; net.optional.add_(1).sum(); return y", "optional.clone()", SAFE),
 ]
 
 

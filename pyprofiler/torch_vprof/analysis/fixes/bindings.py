@@ -7,6 +7,7 @@ from functools import cache
 from torch_vprof.analysis.fixes.edits import Source
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_REGISTERING = ("register_buffer", "register_parameter")
 
 
 class Bindings:
@@ -17,9 +18,13 @@ class Bindings:
         self._variables = cache(_variables)
         self._mentions: dict[tuple[ast.AST, str], list[ast.Name | ast.Attribute]] = defaultdict(list)
         self._from_torch = set()
+        self.registered: dict[object, list[ast.expr]] = defaultdict(list)  # buffers and parameters, by name
         for node in ast.walk(source.tree):
             if isinstance(node, ast.Name | ast.Attribute):
                 self._mentions[self._key(node)].append(node)
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _REGISTERING:
+                arguments = [*node.args, *(each.value for each in node.keywords)]
+                self.registered[getattr(arguments[0], "value", "") if arguments else ""] += arguments[1:2]
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 if (getattr(node, "module", None) or alias.name).partition(".")[0] == "torch":
                     self._from_torch.add(alias.asname or alias.name.partition(".")[0])

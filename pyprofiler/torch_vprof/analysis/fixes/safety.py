@@ -192,11 +192,13 @@ class Safety:
             return is_torchs or self._is_tensor(getattr(node.func, "value", None), seen)
         if not isinstance(node, ast.Name | ast.Attribute):
             return False
-        if values := self._names.values(node):
-            return all(self._is_tensor(value, seen) for value in values) or self._is_always_written(node)
-        # An attribute that the file never assigns, and that is the parameter or buffer that was saved.
-        saved = self._evidence.tensor.name if self._evidence.tensor else None
-        return f".{saved}".endswith(f".{getattr(node, 'attr', '')}")
+        values, attribute = self._names.values(node), getattr(node, "attr", "")
+        # A parameter or buffer is a tensor or None, and None would have failed in arithmetic anyway.
+        if not isinstance(self._source.parent(node), ast.BinOp | ast.Attribute | ast.Subscript):
+            values += self._names.registered[attribute]
+        elif not values:
+            return f".{self._evidence.tensor and self._evidence.tensor.name}".endswith(f".{attribute}")
+        return all(self._is_tensor(each, seen) for each in values or [None]) or self._is_always_written(node)
 
     def _is_always_written(self, node: ast.expr) -> bool:
         """Whenever this runs, so does a call such as `mask.zero_()` on the same argument."""
