@@ -554,3 +554,31 @@ def test_a_compiled_step_that_calls_backward(tmp_path):
     )
     result = fix(tmp_path)
     assert added(result) == ["y = y + 1"] and "Verified on 2 steps" in result.text, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("write", "export"),
+    [
+        ("net.last.weight.data.mul_(2)", "torch.jit.script(net)"),
+        ("net.tau.mul_(2)", "net.tau = 1.0; net(torch.ones(4))"),
+    ],
+)
+def test_a_patch_does_not_break_another_file_of_the_project(write, export, tmp_path):
+    model = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.last, self.tau = nn.Linear(4, 4), torch.tensor(2.0)
+
+            def forward(self, x):
+                return self.last(x) / self.tau
+
+        net = Net()
+        """
+    program(tmp_path, model, name="model.py")
+    program(tmp_path, f"from model import net\n{export}", name="export.py")
+    forward = "loss = net(torch.ones(4, requires_grad=True)).sum()"
+    program(tmp_path, f"from model import net\n{forward}\n{write}\nloss.backward()")
+    assert_fixed(tmp_path, fix(tmp_path))
+    exported = warm.python(tmp_path, "export.py")
+    assert exported.returncode == 0, exported.stderr

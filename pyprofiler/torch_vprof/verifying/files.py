@@ -1,11 +1,13 @@
 """The program's source files: reading them, editing them in memory, and writing them on request."""
 
+import glob
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import product
 from pathlib import Path
 
 from torch_vprof.analysis.fixes.edits import Edits, Source
@@ -28,6 +30,16 @@ class Files:
         self._originals: dict[str, bytes] = {}
         self._in_package: dict[str, str | None] = {}
         self._parsed: dict[tuple[str, bytes], Source] = {}
+        self._project: dict[str, str] = {}
+
+    def survey(self, frames: Iterable[Frame]) -> None:
+        """Read the files around the program, whose code may use an edited function in another way."""
+        folders = {os.path.dirname(self.path(frame)) for frame in frames}
+        for folder, pattern in product({os.getcwd(), *folders}, ("*.py", "*/*.py", "*/*/*.py")):
+            for path in map(os.path.realpath, glob.glob(os.path.join(glob.escape(folder), pattern))):
+                with suppress(OSError):
+                    if os.path.isfile(path) and not path_in_package(path):
+                        self._project[path] = Path(path).read_text(errors="replace")
 
     def path(self, frame: Frame) -> str:
         is_copy = frame.file.startswith(self._copies)
@@ -64,6 +76,7 @@ class Files:
         key = path, edited.get(path, self._originals[path])
         if key not in self._parsed:
             self._parsed[key] = Source.decode(*key)
+            self._parsed[key].others = "\n".join(text for each, text in self._project.items() if each != path)
         return self._parsed[key]
 
     def with_edits(self, edited: Edited, edits: Edits) -> Edited | None:

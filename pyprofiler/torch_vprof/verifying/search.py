@@ -44,6 +44,7 @@ def find_patches(command: Command, progress: Progress, steps: int | None, takes_
     result = FixResult(runs.first.job, runs.first.status, runs.first.steps)
     if not result.job.findings:
         return result
+    files.survey(side.own for f in result.job.findings for side in (f.saved, f.example.read) if side.own)
     runs.improve_reference()
     result = _Search(runs, files).patches(result, takes_unsafe)
     harm, harmless_steps = runs.harm()

@@ -34,7 +34,7 @@ def copies(example: Example, read: Reader) -> Iterator[Remedy]:
     for frame in frames:
         yield from words._replace(line=frame).spelled(
             [
-                (edits, Safety(source, example).of_hooks())
+                (edits, Safety(source, example).of_hooks(frame))
                 for source, node in running(frame, read)
                 for edits in save_edits.in_block(source, node, _CLONING)
             ]

@@ -35,6 +35,7 @@ class Source:
         self.file = file
         self.is_whole = is_whole
         self.encoding = encoding
+        self.others = ""  # the text of the project's other files, where they are known
         self.lines: list[str] = _LINE.findall(text)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

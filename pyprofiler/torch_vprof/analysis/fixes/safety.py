@@ -1,7 +1,7 @@
 """What an edit could change in code that no run reaches, such as an evaluation or another caller.
 
 Each `of_` method gives that risk in a sentence, and nothing where the edit is safe by construction. What
-cannot be read off the file is a risk, so a name that is missing from `_NEW` only makes an edit unsafe.
+cannot be read off the source is a risk, so a name that is missing from `_NEW` only makes an edit unsafe.
 """
 
 import ast
@@ -16,6 +16,7 @@ from torch_vprof.analysis.findings.stacks import runs
 from torch_vprof.analysis.findings.syntax import as_write
 from torch_vprof.analysis.fixes.bindings import Bindings
 from torch_vprof.analysis.fixes.edits import Source
+from torch_vprof.trace.model import Frame
 
 # Functions and methods whose result never shares memory with an argument, and layers of that kind.
 _NEW = re.compile(
@@ -48,7 +49,7 @@ class Safety:
     def __init__(self, source: Source, example: Example) -> None:
         self._source, self._names, self._evidence = source, _bindings_of(source), example.evidence
         saved, frame = example.saved, example.saved.frame
-        self._role = self._evidence.role or ""
+        self._role, self._loop = self._evidence.role or "", example.read.own
         self._in_layer = any(runs(each, torch_facts.LAYERS) for each in saved.below)
         self._is_one_layer = sum(each.function == "forward" for each in saved.below) == 1
         in_function = any(runs(each, torch_facts.CUSTOM_FUNCTION) for each in saved.below)
@@ -63,7 +64,7 @@ class Safety:
             and source.holds(frame)
         ):
             self._saver = source.running(frame)
-        self._text = "".join(source.lines)
+        self._text = "".join(source.lines) + source.others
 
     def of_operand_copy(self, operation: ast.AST, operand: ast.expr) -> str:
         text = ast.unparse(operand)
@@ -81,9 +82,11 @@ class Safety:
             return "The result may be a view or have another name, which would no longer see the write."
         return "" if self._is_tensor(operation) else "For another caller the result may be no tensor."
 
-    def of_hooks(self) -> str:
-        refuses = _REFUSE_HOOKS.search(self._text)
-        return f"This file uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
+    def of_hooks(self, frame: Frame) -> str:
+        """No other file scripts or transforms the function that calls backward."""
+        is_loop = self._loop and (self._loop.file, self._loop.function) == (frame.file, frame.function)
+        refuses = _REFUSE_HOOKS.search("".join(self._source.lines) if is_loop else self._text)
+        return f"The project uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
 
     def of_hiding(self, written: ast.expr, rebinds: bool = False) -> str:
         """The write is to make a new tensor instead. With `rebinds`, that takes the old one's name."""
