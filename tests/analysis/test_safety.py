@@ -69,6 +69,11 @@ EDITS = [
     ("return nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))(x.exp())", "inplace=False", UNSAFE),
     ("act = nn.ReLU(inplace=True); return act(x.exp())", "inplace=False", SAFE),
     ("act = nn.ReLU(inplace=True); act(t); return act(x.exp())", "inplace=False", UNSAFE),
+    ("h = x.exp(); h *= t; return h", "h = h * t", SAFE),
+    ("s = x; h = F.relu(x); h += F.gelu(s); return h if len(t) else f(x.half(), t)", "h = h + F", SAFE),
+    ("h = x.exp(); h.mul_(torch.ones(3)); return h if len(t) else f(x.half(), t)", "h = h.mul(", UNSAFE),
+    ("h = x.exp(); h *= t; return h if len(t) else f(x.half(), t)", "h = h * t", UNSAFE),
+    ("h = x.exp(); h *= 2; return h if len(t) else f(x.half(), t)", "h = h * 2", SAFE),
     ("y = F.layer_norm(x, [3], net.gain); net.gain.add_(1).sum(); return y", "net.gain.clone()", SAFE),
     (
         "y = F.layer_norm(x, [3], net.optional); net.optional.add_(1).sum(); return y",

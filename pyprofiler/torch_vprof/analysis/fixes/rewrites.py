@@ -80,6 +80,8 @@ def out_of_place(example: Example, read: Reader) -> Remedy:
     if rebinds and safety.rebinding_loses(written):
         return vague
     risk = safety.of_hiding(written, rebinds)
+    if why == _NEW_TENSOR and not method.startswith("masked_"):
+        risk = risk or safety.of_promotion(statement, written)
     return vague._replace(action=action, why=why, caveat="" if source.is_whole else IF_SHARED)._replace(
         edits=edits, risk=risk
     )

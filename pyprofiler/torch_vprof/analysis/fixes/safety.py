@@ -31,6 +31,7 @@ _TAKE_NUMBERS = re.compile(r"add|sub\w*|mul\w*|\w*div\w*|\w*pow\w*|remainder|fmo
 # Nodes, and roles in any node, whose saves a call cannot give as a number or as None.
 _ONLY_TENSORS = re.compile(r"(Addmm|Mm|Bmm|Baddbmm|Mv|Dot|Convolution)Backward\d|target|indices")
 _REFUSE_HOOKS = re.compile(r"\b(func\.grad|func import .*\bgrad|vjp|jacrev|hessian|jit\.script|fullgraph)")
+_PRECISIONS = re.compile(r"\b((half|double)(?=\()|b?float16|float64|autocast|bf16|fp16)\b")
 _bindings_of = lru_cache(maxsize=16)(Bindings)
 
 
@@ -96,6 +97,13 @@ class Safety:
         if self._is_new(written) or (keeps_name and self._is_unshared(written)):
             return ""
         return f"Another name or view of `{text}` would miss the write."
+
+    def of_promotion(self, statement: ast.stmt, written: ast.expr) -> str:
+        """A write keeps its tensor's dtype, but a new tensor takes the widest of its operands'."""
+        mixed = _PRECISIONS.search(self._text)
+        if mixed and self._inputs(getattr(statement, "value", statement)) - self._inputs(written):
+            return f"The project uses `{mixed[0]}`, and another operand may then widen the result's dtype."
+        return ""
 
     def of_call(self, call: ast.Call) -> str:
         """A call of an activation is to stop writing to its argument."""
@@ -202,6 +210,25 @@ class Safety:
         elif not values:
             return f".{self._evidence.tensor and self._evidence.tensor.name}".endswith(f".{attribute}")
         return all(self._is_tensor(each, seen) for each in values or [None]) or self._is_always_written(node)
+
+    def _inputs(self, value: ast.AST) -> set[str]:
+        """The arguments, attributes and new tensors that it is computed from. Layers keep a dtype."""
+        found, nodes = set(), [value]
+        for node in nodes:
+            text, parts = ast.unparse(node), list(ast.iter_child_nodes(node))
+            if isinstance(node, ast.Name):
+                parts = [each for each in self._names.values(node) if each]
+                found |= {text} if None in self._names.values(node) else set()
+            elif getattr(node, "attr", "") in _NO_TENSORS:
+                continue
+            elif re.fullmatch(r"self\.\w+|torch\.(zeros|ones|full|eye|randn?|tensor)\(.*", text):
+                found.add(text)
+                continue
+            elif isinstance(node, ast.Call):
+                is_method = not (self._names.is_of_torch(node.func) or re.match(r"(self\.)?\w+\(", text))
+                parts = parts if is_method else parts[1:]
+            nodes += [each for each in parts if each not in nodes]
+        return found
 
     def _is_always_written(self, node: ast.expr) -> bool:
         """Whenever this runs, so does a call such as `mask.zero_()` on the same argument."""
