@@ -32,7 +32,9 @@ def refusal_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     evidence, line = example.evidence, example.write.frame
     rewrite = out_of_place(example, read)
     otherwise = f"{rewrite.action[0].lower()}{rewrite.action[1:]}"
-    by_gradient = line is not None and any(".grad" in text for text in line.source)
+    code = " ".join(text.partition("#")[0] for text in line.source) if line else ""
+    # With `create_graph`, as in meta-learning, a later gradient is to pass through the update.
+    by_gradient = bool(re.search(r"\.grad\b", code)) and "create_graph" not in code
     if is_leaf(evidence) and (by_gradient or example.cause in ("parameter_update", "optimizer_step")):
         caveat = "" if by_gradient else f"If it is a part of the forward, {otherwise}."
         yield from _update(example, read, by_gradient, caveat)
