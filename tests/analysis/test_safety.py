@@ -69,6 +69,8 @@ EDITS = [
     ("return nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))(x.exp())", "inplace=False", UNSAFE),
     ("act = nn.ReLU(inplace=True); return act(x.exp())", "inplace=False", SAFE),
     ("act = nn.ReLU(inplace=True); act(t); return act(x.exp())", "inplace=False", UNSAFE),
+    ("f.act = nn.GELU(); y = f.act(x); x.detach().zero_(); return y", "x.clone()", SAFE),
+    ("f.act = kept or nn.GELU(); y = f.act(x); x.detach().zero_(); return y", "x.clone()", UNSAFE),
     ("v = w[0]; v -= 0 if w.grad is None else w.grad[0]; return x", "no_grad", SAFE),
     ("v = w[0]; f.grad_scale = 2; v *= f.grad_scale; return v", "no_grad", NOT_OFFERED),
     ("v = w; v -= torch.autograd.grad(x.sum(), v, create_graph=True)[0]; return v", "no_grad", NOT_OFFERED),

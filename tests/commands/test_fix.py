@@ -582,3 +582,31 @@ def test_a_patch_does_not_break_another_file_of_the_project(write, export, tmp_p
     assert_fixed(tmp_path, fix(tmp_path))
     exported = warm.python(tmp_path, "export.py")
     assert exported.returncode == 0, exported.stderr
+
+
+def test_a_weight_that_a_backward_updates_is_not_cloned_unasked(tmp_path):
+    program(
+        tmp_path,
+        """
+        class Fused(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w):
+                ctx.save_for_backward(w)
+                return x * w
+
+            @staticmethod
+            def backward(ctx, gradient):
+                (w,) = ctx.saved_tensors
+                result = gradient * w
+                w.data.sub_(0.1 * gradient)
+                return result, None
+
+        w = nn.Parameter(torch.ones(3))
+        loss = Fused.apply(torch.ones(3, requires_grad=True), w).sum()
+        w.data.mul_(0.9)
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, (tmp_path / "fix.patch").read_bytes()) == (1, b"")
+    assert "that write would go to the clone and be lost" in result.text

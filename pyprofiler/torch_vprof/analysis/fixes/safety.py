@@ -24,6 +24,7 @@ _NEW = re.compile(
     r"|linear|conv\dd|(layer_|group_)?norm|normalize|(log_)?softmax|softplus|sigmoid|tanh|exp|log|sqrt|mul|div"
     r"|relu|gelu|silu|sin|cos|abs|square|pow|clamp|masked_fill|sum|mean|std|var|max|min"
 )
+_ACTIVATION = re.compile(r"Sigmoid|Tanh|Softplus|Mish|Hard\w+|\w+LU6?")
 _NEW_LAYER = re.compile(r"Linear|Conv\w+|\w+Norm(\dd)?|Embedding|Sigmoid|Tanh|\w*Softmax|Softplus|\w+LU")
 _ALSO_OF_ARRAYS = ("clip", "cumprod", "dot", "max", "mean", "min", "prod", "std", "sum", "take", "var")
 _NO_TENSORS = ("device", "dim", "dtype", "item", "ndim", "numel", "numpy", "shape", "size", "tolist")
@@ -72,6 +73,9 @@ class Safety:
         is_opaque = isinstance(operation, ast.Call) and not self._calls_torch(operation)
         # An earlier layer of a `Sequential` may have written to it.
         is_opaque |= self._in_layer and bool(self._evidence.saved.version) and not self._is_one_layer
+        # Another instance may have been given an activation that works in place.
+        is_activation = self._in_layer and _ACTIVATION.fullmatch(self._evidence.saved.module_type or "")
+        is_opaque |= bool(is_activation) and self._is_one_layer and not self._is_new(operation)
         if is_opaque or self._role.startswith(("running_", "noise")):
             return f"The call may write to `{text}`, and that write would go to the clone and be lost."
         if self._needs_tensor(operation, operand) or self._is_tensor(operand):
@@ -84,7 +88,9 @@ class Safety:
         return "" if self._is_tensor(operation) else "For another caller the result may be no tensor."
 
     def of_hooks(self, frame: Frame) -> str:
-        """No other file scripts or transforms the function that calls backward."""
+        if self._evidence.unrepaired == "in_use":
+            return "A `backward` may write to this tensor, and that write would go to the clone and be lost."
+        # No other file scripts or transforms the function that calls backward.
         is_loop = self._loop and (self._loop.file, self._loop.function) == (frame.file, frame.function)
         refuses = _REFUSE_HOOKS.search("".join(self._source.lines) if is_loop else self._text)
         return f"The project uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
