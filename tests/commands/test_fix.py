@@ -215,6 +215,8 @@ def test_an_installed_library_gets_a_diff_and_is_never_written(linked, tmp_path)
         (".local/lib/python3.11/site-packages/a.py", {}, "a.py"),
         ("conda/bin/train", {"conda/conda-meta/history": ""}, "bin/train"),
         (".cache/torch/hub/a_main/hubconf.py", {}, "a_main/hubconf.py"),
+        ("weights/hub/a_main/hubconf.py", {"weights/hub/trusted_list": ""}, "a_main/hubconf.py"),
+        ("weights/models--a--b/snapshots/1/net.py", {}, "snapshots/1/net.py"),
         ("project/train.py", {"project/a-1.dist-info/RECORD": "a/b.py,,\n"}, None),
         ("project/a/b.py", {"project/a.egg-info/SOURCES.txt": "a/b.py\n"}, None),
         ("project/a/b.py", {"project/a-1.dist-info/RECORD": "__editable__.a-1.pth,,\n"}, None),

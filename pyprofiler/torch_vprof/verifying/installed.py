@@ -18,6 +18,8 @@ def path_in_package(file: str) -> str | None:
             folder.name in ("site-packages", "dist-packages", "transformers_modules")
             or folder.suffix == ".egg"
             or folder.parts[-2:] == ("torch", "hub")
+            or os.path.exists(folder / "trusted_list")  # the same, wherever `TORCH_HOME` has put it
+            or folder.name.startswith("models--")  # a download from Hugging Face
             or (is_environment and inner.parts[0] in ("bin", "lib", "lib64", "share"))
             or not _listed_in(folder).isdisjoint((path, folder / inner.parts[0]))
         ):
