@@ -1,6 +1,7 @@
 """`vprof fix`: the edits that it verifies, those that it refuses, and what it does to files."""
 
 import codecs
+import os
 import re
 import textwrap
 
@@ -9,6 +10,8 @@ import pytest
 from support import warm
 from support.fixing import apply_patch, can_confine, fix, with_parts
 from support.processes import script, torchrun, vprof
+from torch_vprof.analysis.fixes.patch import Change
+from torch_vprof.verifying.files import write
 from torch_vprof.verifying.installed import path_in_package
 
 HEADER = "import torch\nfrom torch import nn\nfrom torch.utils.checkpoint import checkpoint\n"
@@ -559,13 +562,13 @@ def test_a_compiled_step_that_calls_backward(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("write", "export"),
+    ("update", "export"),
     [
         ("net.last.weight.data.mul_(2)", "torch.jit.script(net)"),
         ("net.tau.mul_(2)", "net.tau = 1.0; net(torch.ones(4))"),
     ],
 )
-def test_a_patch_does_not_break_another_file_of_the_project(write, export, tmp_path):
+def test_a_patch_does_not_break_another_file_of_the_project(update, export, tmp_path):
     model = """
         class Net(nn.Module):
             def __init__(self):
@@ -580,7 +583,7 @@ def test_a_patch_does_not_break_another_file_of_the_project(write, export, tmp_p
     program(tmp_path, model, name="model.py")
     program(tmp_path, f"from model import net\n{export}", name="export.py")
     forward = "loss = net(torch.ones(4, requires_grad=True)).sum()"
-    program(tmp_path, f"from model import net\n{forward}\n{write}\nloss.backward()")
+    program(tmp_path, f"from model import net\n{forward}\n{update}\nloss.backward()")
     assert_fixed(tmp_path, fix(tmp_path))
     exported = warm.python(tmp_path, "export.py")
     assert exported.returncode == 0, exported.stderr
@@ -612,3 +615,11 @@ def test_a_weight_that_a_backward_updates_is_not_cloned_unasked(tmp_path):
     result = fix(tmp_path)
     assert (result.returncode, (tmp_path / "fix.patch").read_bytes()) == (1, b"")
     assert "that write would go to the clone and be lost" in result.text
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_changed_file_keeps_its_owner(tmp_path):
+    source = script(tmp_path, "old")
+    os.chown(source, 1234, 5678)
+    write([Change(str(source), source.read_bytes(), b"new")])
+    assert (source.read_text(), source.stat().st_uid, source.stat().st_gid) == ("new", 1234, 5678)

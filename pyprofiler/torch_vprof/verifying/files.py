@@ -114,6 +114,9 @@ def write(changes: Sequence[Change]) -> None:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".vprof-", dir=folder))
             new = ready[change.path] = Path(scratch, name)
             new.write_bytes(change.after)
+            status = os.stat(change.path)
+            with suppress(OSError):  # root in a container would otherwise take the file from its owner
+                os.chown(new, status.st_uid, status.st_gid)
             shutil.copymode(change.path, new)
         _refuse_changed(changes)
         for path, new in ready.items():
