@@ -623,3 +623,50 @@ def test_a_changed_file_keeps_its_owner(tmp_path):
     os.chown(source, 1234, 5678)
     write([Change(str(source), source.read_bytes(), b"new")])
     assert (source.read_text(), source.stat().st_uid, source.stat().st_gid) == ("new", 1234, 5678)
+
+
+def test_a_suppressed_conflict_is_where_the_program_stops(tmp_path):
+    program(
+        tmp_path,
+        """
+        y = torch.ones(3, requires_grad=True).exp()
+        y += 1  # vprof: ignore
+        y.sum().backward()
+        """,
+        RESIDUAL,
+    )
+    assert "gets no gradient at step 0" in fix(tmp_path).text
+
+
+def test_a_finding_that_only_the_patched_program_reaches(tmp_path):
+    program(
+        tmp_path,
+        """
+        x = torch.ones(3, requires_grad=True)
+        torch.autograd.grad(checkpoint(torch.sin, x, use_reentrant=True).sum(), x)
+        loss = x.sin().sum()
+        loss.backward()
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert "Remaining in the patched source, freed_graph" in result.text and "vprof-fix-" not in result.text
+    assert "Found a patch for 1 of 2 findings" in result.text
+
+
+def test_a_step_before_the_backward_of_a_checkpoint(tmp_path):
+    program(
+        tmp_path,
+        """
+        def block(x):
+            return layer(x).tanh()
+
+        layer = nn.Linear(4, 4, bias=False)
+        loss = checkpoint(block, torch.ones(4), use_reentrant=False).sum()
+        layer.weight.data.mul_(2)
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert CLONING in result.edits and "The checkpoint around it no longer drops them." in result.text
+    assert_fixed(tmp_path, result)

@@ -235,7 +235,7 @@ class Runs:
     def harm(self) -> tuple[Harm | None, int]:
         """The first wrong step, and how many were compared. Later ones start from other weights."""
         reference, findings = self.reference, self.first.job.findings
-        raising = [f for f in findings if f.raised or f.kind == "conflict"]
+        raising = [f for f in (*findings, *self.first.job.suppressed) if f.raised or f.kind == "conflict"]
         shares = [(share.first_step, share.rank) for finding in raising for share in finding.shares]
         harms = [Harm(*min(shares), None)] if shares else []
         if all(f in raising or (harms and f.first_step >= harms[0].step) for f in findings):

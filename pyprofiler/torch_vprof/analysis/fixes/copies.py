@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import takewhile
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
@@ -32,7 +33,9 @@ def copies(example: Example, read: Reader) -> Iterator[Remedy]:
     why = "Backward then reads a clone of each tensor that the statement saves, which costs their memory."
     words = Remedy(f"Put `with {_CLONING}:` around the forward", why)
     for frame in frames:
-        yield from words._replace(line=frame).spelled(
+        in_checkpoint = any(runs(f, torch_facts.CHECKPOINT) for f in takewhile(frame.__ne__, saved.stack))
+        kept = " The checkpoint around it no longer drops them." * in_checkpoint
+        yield from words._replace(line=frame, why=why + kept).spelled(
             [
                 (edits, Safety(source, example).of_hooks(frame))
                 for source, node in running(frame, read)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.locations import short_location
 from torch_vprof.analysis.fix_result import FixResult, Patch
 from torch_vprof.reports.prose import checked, kinds, overview, wording
 from torch_vprof.reports.prose.safe import terminal_text
@@ -37,16 +38,18 @@ def render(result: FixResult, folder: str) -> Iterator[str | bytes]:
         )
         yield from _patch(result, result.unsafe, folder)
     if result.upstream:
-        meanwhile = "use the patch above or" if result.patch else "try"
+        ways = ["the patch above"] * bool(result.patch and not result.patch.left)
+        ways += ["`vprof run --repair`"] * all(finding.repaired for finding in findings)
         yield _paragraph(
-            "This patch is for the makers of an installed library. `--apply` and `-o` leave it out. Until "
-            f"they have taken it, {meanwhile} `vprof run --repair`."
+            "This patch is for the makers of an installed library. `--apply` and `-o` leave it out."
+            + f" Until they have taken it, use {' or '.join(ways)}." * bool(ways)
         )
         yield from _patch(result, result.upstream, folder)
     for finding, why in result.remaining:
         repair = " Until then, `vprof run --repair` gives backward the saved values." * finding.repaired
         rows = *_row("why", why), *_row("advice", kinds.advise(finding) + repair)
-        yield "\n".join([_finding(finding, "Remaining "), *rows])
+        is_new = finding not in findings
+        yield "\n".join([_finding(finding, "Remaining " + "in the patched source, " * is_new, is_new), *rows])
     yield from map(_paragraph, overview.warnings(result.job))
     if rows := tuple(row for label, text in checked.gaps(result.job) for row in _row(label, text)):
         yield "\n".join(rows)
@@ -54,19 +57,21 @@ def render(result: FixResult, folder: str) -> Iterator[str | bytes]:
         yield _paragraph(f"No finding in {'the first ' * (result.status is None)}{steps}.")
         return
     patched = len({*findings} - {finding for finding, _ in result.remaining})
+    total = patched + len(result.remaining)
     later = f" The command exits with {result.status} after {steps}." if result.status else ""
     later = f" Only the first {steps} ran; `--steps` looks further." if result.status is None else later
-    count, runs = wording.plural(len(findings), "finding"), wording.plural(result.runs, "run")
+    count, runs = wording.plural(total, "finding"), wording.plural(result.runs, "run")
     yield _paragraph(f"Found a patch for {patched} of {count}, in {runs}.{later}")
 
 
-def _finding(finding: Finding, prefix: str = "") -> str:
+def _finding(finding: Finding, prefix: str = "", in_copy: bool = False) -> str:
+    """The folder of an edited copy is gone by now."""
+    place = short_location if in_copy else wording.file_and_line
     lines = [_paragraph(f"{prefix}{finding.kind}: {kinds.headline(finding)}")]
     for side in kinds.sides_of(finding):
         frame = side.location.shown
         lines += _row(
-            side.label,
-            f"{wording.file_and_line(frame)} in {wording.function_name(frame)}" if frame else "not seen",
+            side.label, f"{place(frame)} in {wording.function_name(frame)}" if frame else "not seen"
         )
     return "\n".join(lines)
 
