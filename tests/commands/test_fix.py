@@ -670,3 +670,13 @@ def test_a_step_before_the_backward_of_a_checkpoint(tmp_path):
     result = fix(tmp_path)
     assert CLONING in result.edits and "The checkpoint around it no longer drops them." in result.text
     assert_fixed(tmp_path, result)
+
+
+@pytest.mark.parametrize(
+    "line", ["v *= w.grad_scale", "v -= torch.autograd.grad(w.sin().sum(), w, create_graph=True)[0]"]
+)
+def test_a_write_that_a_gradient_passes_through_is_not_put_under_no_grad(line, tmp_path):
+    setup = "w = torch.ones(3, requires_grad=True)\nw.grad_scale = 0.5\nv = w[:]"
+    program(tmp_path, f"{setup}\n{line}\nv.square().sum().backward()")
+    result = fix(tmp_path)
+    assert result.returncode == 1 and not any("no_grad" in line for line in result.edits), result.stdout
