@@ -680,3 +680,16 @@ def test_a_write_that_a_gradient_passes_through_is_not_put_under_no_grad(line, t
     program(tmp_path, f"{setup}\n{line}\nv.square().sum().backward()")
     result = fix(tmp_path)
     assert result.returncode == 1 and not any("no_grad" in line for line in result.edits), result.stdout
+
+
+def test_the_call_of_backward_is_not_named_as_the_forward(tmp_path):
+    program(
+        tmp_path,
+        """
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        loss = checkpoint(net, torch.ones(4), use_reentrant=False).sum()
+        net[0].bias.data.add_(1)
+        loss.backward()
+        """,
+    )
+    assert "Backward needs `0.bias` as the checkpointed forward used it." in fix(tmp_path).text

@@ -8,7 +8,7 @@ from torch_vprof.analysis.findings.causes import stores_into_tensor
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import at, locate, short_location
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import recomputation, runs
 from torch_vprof.analysis.fixes import rewrites
 from torch_vprof.analysis.fixes.backward_advice import where_to_look
 from torch_vprof.analysis.fixes.copies import (
@@ -53,6 +53,8 @@ def _in_words(example: Example) -> Remedy | None:
     """What no edit can spell, since it depends on what the program is meant to compute."""
     evidence, write = example.evidence, example.write
     backward, forward = _backward_call(example), f"the forward{at(example.saved)}"
+    if example.saved.own == example.read.own and recomputation(example.saved.stack) is not None:
+        forward = "the checkpointed forward"  # whose only known line is the call of backward
     needs = f"Backward needs {describe_tensor(example)} as {forward} used it."
     if evidence.refilled:
         update = at(locate(evidence.update.stack)) if evidence.update else ""
