@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 w, bank, kept = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3), []
+net = nn.Module()
+net.register_buffer("gain", torch.ones(3))
+net.register_buffer("optional", torch.ones(3) if len(w) else None)
 """
 CALL = "\nf(w * 1, bank).sum().backward()"
 SAFE, UNSAFE, NOT_OFFERED = {False}, {True}, set()
@@ -66,6 +69,20 @@ EDITS = [
     ("return nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))(x.exp())", "inplace=False", UNSAFE),
     ("act = nn.ReLU(inplace=True); return act(x.exp())", "inplace=False", SAFE),
     ("act = nn.ReLU(inplace=True); act(t); return act(x.exp())", "inplace=False", UNSAFE),
+    ("f.act = nn.GELU(); y = f.act(x); x.detach().zero_(); return y", "x.clone()", SAFE),
+    ("f.act = kept or nn.GELU(); y = f.act(x); x.detach().zero_(); return y", "x.clone()", UNSAFE),
+    ("h = x.exp(); h *= t; return h", "h = h * t", SAFE),
+    ("s = x; h = F.relu(x); h += F.gelu(s); return h if len(t) else f(x.half(), t)", "h = h + F", SAFE),
+    ("h = x.exp(); h.mul_(torch.ones(3)); return h if len(t) else f(x.half(), t)", "h = h.mul(", UNSAFE),
+    ("h = x.exp(); h *= t; return h if len(t) else f(x.half(), t)", "h = h * t", UNSAFE),
+    ("h = x.exp(); h *= 2; return h if len(t) else f(x.half(), t)", "h = h * 2", SAFE),
+    ("y = F.layer_norm(x, [3], net.gain); net.gain.add_(1).sum(); return y", "net.gain.clone()", SAFE),
+    (
+        "y = F.layer_norm(x, [3], net.optional); net.optional.add_(1).sum(); return y",
+        "optional.clone()",
+        UNSAFE,
+    ),
+    ("y = x * net.optional; net.optional.add_(1).sum(); return y", "optional.clone()", SAFE),
 ]
 
 

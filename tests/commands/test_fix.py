@@ -1,6 +1,7 @@
 """`vprof fix`: the edits that it verifies, those that it refuses, and what it does to files."""
 
 import codecs
+import os
 import re
 import textwrap
 
@@ -9,6 +10,8 @@ import pytest
 from support import warm
 from support.fixing import apply_patch, can_confine, fix, with_parts
 from support.processes import script, torchrun, vprof
+from torch_vprof.analysis.fixes.patch import Change
+from torch_vprof.verifying.files import write
 from torch_vprof.verifying.installed import path_in_package
 
 HEADER = "import torch\nfrom torch import nn\nfrom torch.utils.checkpoint import checkpoint\n"
@@ -215,6 +218,8 @@ def test_an_installed_library_gets_a_diff_and_is_never_written(linked, tmp_path)
         (".local/lib/python3.11/site-packages/a.py", {}, "a.py"),
         ("conda/bin/train", {"conda/conda-meta/history": ""}, "bin/train"),
         (".cache/torch/hub/a_main/hubconf.py", {}, "a_main/hubconf.py"),
+        ("weights/hub/a_main/hubconf.py", {"weights/hub/trusted_list": ""}, "a_main/hubconf.py"),
+        ("weights/models--a--b/snapshots/1/net.py", {}, "snapshots/1/net.py"),
         ("project/train.py", {"project/a-1.dist-info/RECORD": "a/b.py,,\n"}, None),
         ("project/a/b.py", {"project/a.egg-info/SOURCES.txt": "a/b.py\n"}, None),
         ("project/a/b.py", {"project/a-1.dist-info/RECORD": "__editable__.a-1.pth,,\n"}, None),
@@ -554,3 +559,137 @@ def test_a_compiled_step_that_calls_backward(tmp_path):
     )
     result = fix(tmp_path)
     assert added(result) == ["y = y + 1"] and "Verified on 2 steps" in result.text, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("update", "export"),
+    [
+        ("net.last.weight.data.mul_(2)", "torch.jit.script(net)"),
+        ("net.tau.mul_(2)", "net.tau = 1.0; net(torch.ones(4))"),
+    ],
+)
+def test_a_patch_does_not_break_another_file_of_the_project(update, export, tmp_path):
+    model = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.last, self.tau = nn.Linear(4, 4), torch.tensor(2.0)
+
+            def forward(self, x):
+                return self.last(x) / self.tau
+
+        net = Net()
+        """
+    program(tmp_path, model, name="model.py")
+    program(tmp_path, f"from model import net\n{export}", name="export.py")
+    forward = "loss = net(torch.ones(4, requires_grad=True)).sum()"
+    program(tmp_path, f"from model import net\n{forward}\n{update}\nloss.backward()")
+    assert_fixed(tmp_path, fix(tmp_path))
+    exported = warm.python(tmp_path, "export.py")
+    assert exported.returncode == 0, exported.stderr
+
+
+def test_a_weight_that_a_backward_updates_is_not_cloned_unasked(tmp_path):
+    program(
+        tmp_path,
+        """
+        class Fused(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w):
+                ctx.save_for_backward(w)
+                return x * w
+
+            @staticmethod
+            def backward(ctx, gradient):
+                (w,) = ctx.saved_tensors
+                result = gradient * w
+                w.data.sub_(0.1 * gradient)
+                return result, None
+
+        w = nn.Parameter(torch.ones(3))
+        loss = Fused.apply(torch.ones(3, requires_grad=True), w).sum()
+        w.data.mul_(0.9)
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, (tmp_path / "fix.patch").read_bytes()) == (1, b"")
+    assert "that write would go to the clone and be lost" in result.text
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_changed_file_keeps_its_owner(tmp_path):
+    source = script(tmp_path, "old")
+    os.chown(source, 1234, 5678)
+    write([Change(str(source), source.read_bytes(), b"new")])
+    assert (source.read_text(), source.stat().st_uid, source.stat().st_gid) == ("new", 1234, 5678)
+
+
+def test_a_suppressed_conflict_is_where_the_program_stops(tmp_path):
+    program(
+        tmp_path,
+        """
+        y = torch.ones(3, requires_grad=True).exp()
+        y += 1  # vprof: ignore
+        y.sum().backward()
+        """,
+        RESIDUAL,
+    )
+    assert "gets no gradient at step 0" in fix(tmp_path).text
+
+
+def test_a_finding_that_only_the_patched_program_reaches(tmp_path):
+    program(
+        tmp_path,
+        """
+        x = torch.ones(3, requires_grad=True)
+        torch.autograd.grad(checkpoint(torch.sin, x, use_reentrant=True).sum(), x)
+        loss = x.sin().sum()
+        loss.backward()
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert "Remaining in the patched source, freed_graph" in result.text and "vprof-fix-" not in result.text
+    assert "Found a patch for 1 of 2 findings" in result.text
+
+
+def test_a_step_before_the_backward_of_a_checkpoint(tmp_path):
+    program(
+        tmp_path,
+        """
+        def block(x):
+            return layer(x).tanh()
+
+        layer = nn.Linear(4, 4, bias=False)
+        loss = checkpoint(block, torch.ones(4), use_reentrant=False).sum()
+        layer.weight.data.mul_(2)
+        loss.backward()
+        """,
+    )
+    result = fix(tmp_path)
+    assert CLONING in result.edits and "The checkpoint around it no longer drops them." in result.text
+    assert_fixed(tmp_path, result)
+
+
+@pytest.mark.parametrize(
+    "line", ["v *= w.grad_scale", "v -= torch.autograd.grad(w.sin().sum(), w, create_graph=True)[0]"]
+)
+def test_a_write_that_a_gradient_passes_through_is_not_put_under_no_grad(line, tmp_path):
+    setup = "w = torch.ones(3, requires_grad=True)\nw.grad_scale = 0.5\nv = w[:]"
+    program(tmp_path, f"{setup}\n{line}\nv.square().sum().backward()")
+    result = fix(tmp_path)
+    assert result.returncode == 1 and not any("no_grad" in line for line in result.edits), result.stdout
+
+
+def test_the_call_of_backward_is_not_named_as_the_forward(tmp_path):
+    program(
+        tmp_path,
+        """
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        loss = checkpoint(net, torch.ones(4), use_reentrant=False).sum()
+        net[0].bias.data.add_(1)
+        loss.backward()
+        """,
+    )
+    assert "Backward needs `0.bias` as the checkpointed forward used it." in fix(tmp_path).text

@@ -1,12 +1,14 @@
 """Where one file assigns and reads each name, and which assignments may reach a use."""
 
 import ast
+import re
 from collections import defaultdict
 from functools import cache
 
 from torch_vprof.analysis.fixes.edits import Source
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_REGISTERING = ("register_buffer", "register_parameter")
 
 
 class Bindings:
@@ -17,9 +19,13 @@ class Bindings:
         self._variables = cache(_variables)
         self._mentions: dict[tuple[ast.AST, str], list[ast.Name | ast.Attribute]] = defaultdict(list)
         self._from_torch = set()
+        self.registered: dict[object, list[ast.expr]] = defaultdict(list)  # buffers and parameters, by name
         for node in ast.walk(source.tree):
             if isinstance(node, ast.Name | ast.Attribute):
                 self._mentions[self._key(node)].append(node)
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _REGISTERING:
+                arguments = [*node.args, *(each.value for each in node.keywords)]
+                self.registered[getattr(arguments[0], "value", "") if arguments else ""] += arguments[1:2]
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 if (getattr(node, "module", None) or alias.name).partition(".")[0] == "torch":
                     self._from_torch.add(alias.asname or alias.name.partition(".")[0])
@@ -41,7 +47,10 @@ class Bindings:
         if not isinstance(name, ast.Name):
             stores = self.stores(name)
             is_own = ast.unparse(name) in map(ast.unparse, stores)
-            return [self._assigned(each) if is_own else None for each in stores]
+            # Another file may set it too, unless that only builds a layer or a tensor of its own class.
+            store = rf"\.{getattr(name, 'attr', '')} *= *(?![= ]"
+            elsewhere = re.search(rf"{store}|torch\.|nn\.)|(?<!self){store})", self._source.others)
+            return [self._assigned(each) if is_own else None for each in stores] + [None] * bool(elsewhere)
         last = self._last_store(name)
         values = [self._assigned(s) for s in self.stores(name) if s is last or self.may_precede(s, name)]
         is_global = self._key(name)[0] is self._source.tree

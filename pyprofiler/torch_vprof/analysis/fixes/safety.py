@@ -1,7 +1,7 @@
 """What an edit could change in code that no run reaches, such as an evaluation or another caller.
 
 Each `of_` method gives that risk in a sentence, and nothing where the edit is safe by construction. What
-cannot be read off the file is a risk, so a name that is missing from `_NEW` only makes an edit unsafe.
+cannot be read off the source is a risk, so a name that is missing from `_NEW` only makes an edit unsafe.
 """
 
 import ast
@@ -16,6 +16,7 @@ from torch_vprof.analysis.findings.stacks import runs
 from torch_vprof.analysis.findings.syntax import as_write
 from torch_vprof.analysis.fixes.bindings import Bindings
 from torch_vprof.analysis.fixes.edits import Source
+from torch_vprof.trace.model import Frame
 
 # Functions and methods whose result never shares memory with an argument, and layers of that kind.
 _NEW = re.compile(
@@ -23,6 +24,7 @@ _NEW = re.compile(
     r"|linear|conv\dd|(layer_|group_)?norm|normalize|(log_)?softmax|softplus|sigmoid|tanh|exp|log|sqrt|mul|div"
     r"|relu|gelu|silu|sin|cos|abs|square|pow|clamp|masked_fill|sum|mean|std|var|max|min"
 )
+_ACTIVATION = re.compile(r"Sigmoid|Tanh|Softplus|Mish|Hard\w+|\w+LU6?")
 _NEW_LAYER = re.compile(r"Linear|Conv\w+|\w+Norm(\dd)?|Embedding|Sigmoid|Tanh|\w*Softmax|Softplus|\w+LU")
 _ALSO_OF_ARRAYS = ("clip", "cumprod", "dot", "max", "mean", "min", "prod", "std", "sum", "take", "var")
 _NO_TENSORS = ("device", "dim", "dtype", "item", "ndim", "numel", "numpy", "shape", "size", "tolist")
@@ -30,6 +32,7 @@ _TAKE_NUMBERS = re.compile(r"add|sub\w*|mul\w*|\w*div\w*|\w*pow\w*|remainder|fmo
 # Nodes, and roles in any node, whose saves a call cannot give as a number or as None.
 _ONLY_TENSORS = re.compile(r"(Addmm|Mm|Bmm|Baddbmm|Mv|Dot|Convolution)Backward\d|target|indices")
 _REFUSE_HOOKS = re.compile(r"\b(func\.grad|func import .*\bgrad|vjp|jacrev|hessian|jit\.script|fullgraph)")
+_PRECISIONS = re.compile(r"\b((half|double)(?=\()|b?float16|float64|autocast|bf16|fp16)\b")
 _bindings_of = lru_cache(maxsize=16)(Bindings)
 
 
@@ -48,7 +51,7 @@ class Safety:
     def __init__(self, source: Source, example: Example) -> None:
         self._source, self._names, self._evidence = source, _bindings_of(source), example.evidence
         saved, frame = example.saved, example.saved.frame
-        self._role = self._evidence.role or ""
+        self._role, self._loop = self._evidence.role or "", example.read.own
         self._in_layer = any(runs(each, torch_facts.LAYERS) for each in saved.below)
         self._is_one_layer = sum(each.function == "forward" for each in saved.below) == 1
         in_function = any(runs(each, torch_facts.CUSTOM_FUNCTION) for each in saved.below)
@@ -63,13 +66,16 @@ class Safety:
             and source.holds(frame)
         ):
             self._saver = source.running(frame)
-        self._text = "".join(source.lines)
+        self._text = "".join(source.lines) + source.others
 
     def of_operand_copy(self, operation: ast.AST, operand: ast.expr) -> str:
         text = ast.unparse(operand)
         is_opaque = isinstance(operation, ast.Call) and not self._calls_torch(operation)
         # An earlier layer of a `Sequential` may have written to it.
         is_opaque |= self._in_layer and bool(self._evidence.saved.version) and not self._is_one_layer
+        # Another instance may have been given an activation that works in place.
+        is_activation = self._in_layer and _ACTIVATION.fullmatch(self._evidence.saved.module_type or "")
+        is_opaque |= bool(is_activation) and self._is_one_layer and not self._is_new(operation)
         if is_opaque or self._role.startswith(("running_", "noise")):
             return f"The call may write to `{text}`, and that write would go to the clone and be lost."
         if self._needs_tensor(operation, operand) or self._is_tensor(operand):
@@ -81,9 +87,13 @@ class Safety:
             return "The result may be a view or have another name, which would no longer see the write."
         return "" if self._is_tensor(operation) else "For another caller the result may be no tensor."
 
-    def of_hooks(self) -> str:
-        refuses = _REFUSE_HOOKS.search(self._text)
-        return f"This file uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
+    def of_hooks(self, frame: Frame) -> str:
+        if self._evidence.unrepaired == "in_use":
+            return "A `backward` may write to this tensor, and that write would go to the clone and be lost."
+        # No other file scripts or transforms the function that calls backward.
+        is_loop = self._loop and (self._loop.file, self._loop.function) == (frame.file, frame.function)
+        refuses = _REFUSE_HOOKS.search("".join(self._source.lines) if is_loop else self._text)
+        return f"The project uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
 
     def of_hiding(self, written: ast.expr, rebinds: bool = False) -> str:
         """The write is to make a new tensor instead. With `rebinds`, that takes the old one's name."""
@@ -93,6 +103,13 @@ class Safety:
         if self._is_new(written) or (keeps_name and self._is_unshared(written)):
             return ""
         return f"Another name or view of `{text}` would miss the write."
+
+    def of_promotion(self, statement: ast.stmt, written: ast.expr) -> str:
+        """A write keeps its tensor's dtype, but a new tensor takes the widest of its operands'."""
+        mixed = _PRECISIONS.search(self._text)
+        if mixed and self._inputs(getattr(statement, "value", statement)) - self._inputs(written):
+            return f"The project uses `{mixed[0]}`, and another operand may then widen the result's dtype."
+        return ""
 
     def of_call(self, call: ast.Call) -> str:
         """A call of an activation is to stop writing to its argument."""
@@ -192,11 +209,32 @@ class Safety:
             return is_torchs or self._is_tensor(getattr(node.func, "value", None), seen)
         if not isinstance(node, ast.Name | ast.Attribute):
             return False
-        if values := self._names.values(node):
-            return all(self._is_tensor(value, seen) for value in values) or self._is_always_written(node)
-        # An attribute that the file never assigns, and that is the parameter or buffer that was saved.
-        saved = self._evidence.tensor.name if self._evidence.tensor else None
-        return f".{saved}".endswith(f".{getattr(node, 'attr', '')}")
+        values, attribute = self._names.values(node), getattr(node, "attr", "")
+        # A parameter or buffer is a tensor or None, and None would have failed in arithmetic anyway.
+        if not isinstance(self._source.parent(node), ast.BinOp | ast.Attribute | ast.Subscript):
+            values += self._names.registered[attribute]
+        elif not values:
+            return f".{self._evidence.tensor and self._evidence.tensor.name}".endswith(f".{attribute}")
+        return all(self._is_tensor(each, seen) for each in values or [None]) or self._is_always_written(node)
+
+    def _inputs(self, value: ast.AST) -> set[str]:
+        """The arguments, attributes and new tensors that it is computed from. Layers keep a dtype."""
+        found, nodes = set(), [value]
+        for node in nodes:
+            text, parts = ast.unparse(node), list(ast.iter_child_nodes(node))
+            if isinstance(node, ast.Name):
+                parts = [each for each in self._names.values(node) if each]
+                found |= {text} if None in self._names.values(node) else set()
+            elif getattr(node, "attr", "") in _NO_TENSORS:
+                continue
+            elif re.fullmatch(r"self\.\w+|torch\.(zeros|ones|full|eye|randn?|tensor)\(.*", text):
+                found.add(text)
+                continue
+            elif isinstance(node, ast.Call):
+                is_method = not (self._names.is_of_torch(node.func) or re.match(r"(self\.)?\w+\(", text))
+                parts = parts if is_method else parts[1:]
+            nodes += [each for each in parts if each not in nodes]
+        return found
 
     def _is_always_written(self, node: ast.expr) -> bool:
         """Whenever this runs, so does a call such as `mask.zero_()` on the same argument."""
