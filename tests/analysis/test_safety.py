@@ -59,6 +59,7 @@ EDITS = [
         UNSAFE,
     ),
     ("y = x.tanh(); y.data.zero_(); return y", "tanh().clone()", SAFE),
+    ("y = F.relu(x, len(kept) > 0); y.data.zero_(); return y", "0).clone()", UNSAFE),
     ("y = x.tanh_(); y.data.zero_(); return y", "tanh_().clone()", UNSAFE),
     ("y = x / t; bank.add_(1); return y", "saved_tensors_hooks", SAFE),
     ("y = x / t; bank.add_(1); torch.func.grad; return y", "saved_tensors_hooks", UNSAFE),

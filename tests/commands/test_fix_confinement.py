@@ -78,6 +78,13 @@ def test_no_kind_of_write_reaches_a_file(work, user):
 
 
 @USERS
+def test_no_shared_memory_segment_is_left(work, user):
+    size = str(4096 + uuid.uuid4().int % 10**6)
+    result = run([*user, *shell(f"ipcmk --shmem {size}")], work)
+    assert "all done" in result.stderr and size not in Path("/proc/sysvipc/shm").read_text().split()
+
+
+@USERS
 def test_a_mount_below_the_working_folder_is_seen_and_kept(work, user):
     setup = "mount -t tmpfs none data; echo set > data/file; touch bound; mount --bind ../store/last.pt bound"
     code = "grep -q set data/file; rm data/file; echo new > best.pt; echo x > new; echo x > bound || :"

@@ -47,6 +47,12 @@ def _last_name(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
 
 
+def _may_write(call: ast.Call) -> bool:
+    """For some caller. An activation's `inplace` may be given by position."""
+    has_flag = _last_name(call) in ("relu", "relu6", "silu", "selu", "mish") and len(call.args) > 1
+    return has_flag or bool(as_write(call) or re.search(r"inplace|, True\)$", ast.unparse(call)))
+
+
 class Safety:
     def __init__(self, source: Source, example: Example) -> None:
         self._source, self._names, self._evidence = source, _bindings_of(source), example.evidence
@@ -163,7 +169,8 @@ class Safety:
     def _is_saved_result(self, node: ast.AST) -> bool:
         """The operator made it, since its version was 0."""
         is_result = self._role.startswith("result") and self._evidence.saved.version == 0
-        return is_result and node is self._saver and isinstance(node, ast.Call) and self._calls_torch(node)
+        is_result &= node is self._saver
+        return is_result and isinstance(node, ast.Call) and self._calls_torch(node) and not _may_write(node)
 
     def _layer_class(self, node: ast.AST | None) -> str:
         name = _last_name(node) if isinstance(node, ast.Call) and self._names.is_of_torch(node.func) else ""
@@ -183,7 +190,7 @@ class Safety:
     def _is_new(self, node: ast.AST | None) -> bool:
         if not isinstance(node, ast.Call):
             return isinstance(node, ast.BinOp)
-        if as_write(node) or re.search(r"\binplace=|, True\)$", ast.unparse(node)):
+        if _may_write(node):
             return False
         if layers := self._layers(node):
             return all(map(self._makes_new, layers))
