@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from device.targets import DEVICE, SIMULATORS
+from device.targets import ACCELERATORS, DEVICE, SIMULATORS
 from oracles import test_architectures as architectures
 from oracles import test_training_libraries as libraries
 from support import warm
@@ -79,7 +79,7 @@ def on_device(audited, tmp_path):
         assert counters(audited)["audited_steps"] >= 2
 
 
-@pytest.mark.runs_on(*SIMULATORS)
+@pytest.mark.runs_on(*ACCELERATORS)
 @pytest.mark.parametrize("row", architectures.TRANSFORMERS, ids=lambda row: row[0])
 def test_transformers(row, on_device):
     name, configuration, arguments = row
@@ -88,29 +88,29 @@ def test_transformers(row, on_device):
     architectures.test_transformers(name, configuration, arguments, on_device)
 
 
-@pytest.mark.runs_on(*SIMULATORS)
+@pytest.mark.runs_on(*ACCELERATORS)
 @pytest.mark.parametrize("name", [name for name in architectures.LAYERS if name not in RECURRENT])
 def test_layers(name, on_device):
     assert_unchanged(on_device, lambda: train(architectures.LAYERS[name](), architectures.two_forwards))
 
 
-@pytest.mark.runs_on(*SIMULATORS)
+@pytest.mark.runs_on(*ACCELERATORS)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_peft_with_checkpointing(reentrant, on_device):
     libraries.test_peft_with_checkpointing(True, reentrant, on_device)
 
 
-@pytest.mark.runs_on("sim_cuda")  # its solver keeps time in float64
+@pytest.mark.runs_on("sim_cuda", "cuda")  # its solver keeps time in float64
 def test_torchdiffeq_adjoint(on_device):
     libraries.test_torchdiffeq_adjoint("dopri5", on_device)
 
 
-@pytest.mark.runs_on(*SIMULATORS)
+@pytest.mark.runs_on(*ACCELERATORS)
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_opacus(on_device):
     libraries.test_opacus(on_device)
 
 
-@pytest.mark.runs_on(*SIMULATORS)
+@pytest.mark.runs_on(*ACCELERATORS)
 def test_a_reversible_network(on_device):
     libraries.test_a_reversible_network(on_device)
