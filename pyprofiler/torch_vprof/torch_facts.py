@@ -276,6 +276,13 @@ BACKEND_CALL = Code("_dynamo/output_graph.py", ("call_user_compiler",))
 DYNAMO_CONFIG_MODULE = "torch._dynamo.config"
 SUPPRESS_ERRORS = Text("suppress_errors", "_dynamo/config.py")
 
+# Operators that take their deterministic kernel only where a missing one would be an error.
+ATTENTION_BACKWARDS = tuple(
+    Text(f"{prefix}_{kernel}_attention_backward", "include/ATen/RegistrationDeclarations.h")
+    for prefix in ("", "_scaled_dot_product")
+    for kernel in ("flash", "efficient")
+)
+
 # Backward nodes that can make the first NaN, by the start of their names.
 ROOT_NODES = ("Sqrt", "Rsqrt", "Pow")
 LOGARITHM_NODES = ("Log", "Xlogy")

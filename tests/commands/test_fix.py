@@ -543,6 +543,32 @@ def test_runs_are_set_up_to_repeat_and_audits_can_be_switched_off(tmp_path):
     assert "No finding in 1 step" in unaudited.text and "audit" in unaudited.text, unaudited.stdout
 
 
+def test_only_the_backward_of_attention_is_strict_about_determinism(tmp_path):
+    # These operators have kernels for a GPU only, so the program brings its own.
+    program(
+        tmp_path,
+        """
+        modes = []
+
+        @torch.library.impl("aten::_scaled_dot_product_efficient_attention", "CPU")
+        def forward(query, *rest, **options):
+            return query * 2, query.sum(-1), torch.tensor(0), torch.tensor(0)
+
+        @torch.library.impl("aten::_scaled_dot_product_efficient_attention_backward", "CPU")
+        def backward(gradient, *rest, **options):
+            modes.append(torch.get_deterministic_debug_mode())
+            return gradient * 2, gradient * 0, gradient * 0, None
+
+        x = torch.ones(1, 1, 2, 8, requires_grad=True)
+        torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True)[0].sum().backward()
+        assert x.grad.eq(2).all() and (modes, torch.get_deterministic_debug_mode()) == ([2], 1)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        """,
+    )
+    result = fix(tmp_path)
+    assert (result.returncode, "No finding in 1 step" in result.text) == (0, True), result.stderr
+
+
 def test_a_compiled_step_that_calls_backward(tmp_path):
     program(
         tmp_path,

@@ -1,13 +1,12 @@
-"""Make a run repeatable, note what each backward pass gives, and stop when told to."""
+"""Note what each backward pass of a run gives, and stop when told to."""
 
 import gc
 import os
-import random
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Client, Connection
 from typing import Any, cast
@@ -25,6 +24,7 @@ from torch_vprof.recording.settings import Settings
 from torch_vprof.recording.trial.digests import digest
 from torch_vprof.recording.trial.protocol import Digest, Pass, Plan
 from torch_vprof.recording.trial.refused_writes import AllowRefusedWrites
+from torch_vprof.recording.trial.repeatable import make_repeatable
 from torch_vprof.recording.trial.state import digest_state
 
 _STOPPED = 75  # not 0, so that a launcher or a shell script stops too
@@ -35,7 +35,7 @@ _ENGINE_ARGUMENTS = (
 
 
 def install(plan: Plan, settings: Settings) -> None:
-    _make_repeatable(current_identity().rank)
+    make_repeatable(current_identity().rank)
     if plan.mode.plain:
         setattr(torch.utils.checkpoint, "checkpoint", _call_directly)  # noqa: B010
         torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved).__enter__()
@@ -57,19 +57,6 @@ def install(plan: Plan, settings: Settings) -> None:
                 torch._C._dynamo.eval_frame.set_eval_frame(compiler)
 
     torch.autograd.Variable._execution_engine = Engine()
-
-
-def _make_repeatable(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    with suppress(ImportError):
-        import numpy
-
-        numpy.random.seed(seed)
-    # `use_deterministic_algorithms` would import Inductor, before the program has set its variables.
-    torch.set_deterministic_debug_mode("warn")
-    # Many programs turn this on, and then cuDNN takes whichever algorithm happens to be fastest in that run.
-    cast(Any, type(torch.backends.cudnn)).benchmark = property(lambda _: False, lambda *_: None)
 
 
 def _call_directly(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
