@@ -23,6 +23,16 @@ WORKLOADS = ["chain", "transformer", "gpt2", "resnet50", "ddp"]
 MORE_WORKLOADS = ["deep_chain", "crowded_chain", "wide_chain", "short_rollout", "long_rollout"]
 MORE_WORKLOADS += ["unread_rollout", "kept_metric", "assigned_teacher", "memory_bank", "retained_checkpoint"]
 MORE_WORKLOADS += ["clamped_weights", "sliced_model", "copied_model", "inplace_residual"]
+MORE_WORKLOADS += [
+    "foreach",
+    "checkpointed",
+    "reentrant",
+    "aot_eager",
+    "inductor",
+    "fsdp",
+    "dtensor",
+    "functions",
+]
 TOOLS = ["plain", "recording", "stopped", "anomaly", "allow_mutation", "profiler", "dispatch_mode"]
 MORE_TOOLS = ["nan", "anomaly_nan", "deep", "repair"]
 TURN_SECONDS = 0.02

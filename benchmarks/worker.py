@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 import awkward_workloads
+import large_job_workloads
 import torch
 import workloads
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -62,7 +63,9 @@ def main(workload: str, tool: str, device: str, folder: str, rank: str) -> None:
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
     # Only these two tools get through the faulty step. The others run its corrected twin.
     options = {"faulty": tool in ("repair", "allow_mutation")} if workload == "inplace_residual" else {}
-    step = (vars(awkward_workloads) | vars(workloads))[workload](device, **options)
+    step = (vars(awkward_workloads) | vars(large_job_workloads) | vars(workloads))[workload](
+        device, **options
+    )
     around = set_up(tool, folder)
     # A device works while the CPU waits, so there the clock on the wall counts.
     clock, finish = (time.process_time, torch.cpu.synchronize)

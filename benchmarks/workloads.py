@@ -8,8 +8,8 @@ from torch import nn
 Step = Callable[[], None]
 
 
-def training_step(model: nn.Module, loss_of: Callable[[], torch.Tensor]) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+def training_step(model: nn.Module, loss_of: Callable[[], torch.Tensor], foreach: bool | None = None) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=foreach)
 
     def step() -> None:
         optimizer.zero_grad()
