@@ -61,7 +61,7 @@ def main(workload: str, tool: str, device: str, folder: str, rank: str) -> None:
     torch.manual_seed(0)
     if workload == "ddp":
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
-    # Only these two tools get through the faulty step. The others run its corrected twin.
+    # Only these two tools get through the faulty step. The others run its corrected version.
     options = {"faulty": tool in ("repair", "allow_mutation")} if workload == "inplace_residual" else {}
     step = (vars(awkward_workloads) | vars(large_job_workloads) | vars(workloads))[workload](
         device, **options

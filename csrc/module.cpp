@@ -6,9 +6,9 @@
 #include "events/on_fork.h"
 #include "events/on_repair.h"
 #include "evidence/graph_errors.h"
-#include "evidence/news.h"
 #include "evidence/pending.h"
 #include "evidence/refusals.h"
+#include "evidence/unreported.h"
 #include "hooks/hooks.h"
 #include "origins/model_search.h"
 #include "origins/protected_tensors.h"
@@ -126,7 +126,7 @@ PYBIND11_MODULE(_vprof, module) {
       "note_uncaught_error", [](const std::string& text) { shielded([&] { on_uncaught_error(text); }); },
       WithoutGil());
   module.def("give_up_comparisons", &give_up_comparisons);
-  module.def("tell_news", [](bool may_raise) { tell_news(nullptr, may_raise); });
+  module.def("report_evidence", [](bool may_raise) { report_evidence(nullptr, may_raise); });
   module.def("set_copy_budget", [](int64_t bytes) { copy_policy.set_byte_budget(bytes); });
   module.def("set_repair_budget", [](int64_t bytes) { copy_policy.set_backup_budget(bytes); });
   module.def("set_may_become_rank", [](bool may) { g.may_become_rank = may; });

@@ -33,8 +33,8 @@ inline void check_no_lock(const char* rule) {
   check(!kChecked || locks_held == 0, rule);
 }
 
-// Each fast path has a slow twin that handles every case. With VPROF_SLOW_PATHS=1, a checked build takes only
-// the twins, so the same tests show that the two agree.
+// Each fast path has a slow path beside it that handles every case. With VPROF_SLOW_PATHS=1, a checked build
+// takes only the slow ones, so the same tests show that the two agree.
 inline bool fast_paths() {
   if constexpr (kChecked) {
     static const bool forced_slow = std::getenv("VPROF_SLOW_PATHS") != nullptr;

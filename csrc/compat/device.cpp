@@ -18,7 +18,7 @@ Function* loaded_function(const char* library, const char* symbol) {
   return handle ? reinterpret_cast<Function*>(dlsym(handle, symbol)) : nullptr;
 }
 
-// A function of CUDA's driver, or its twin in ROCm's runtime. Null where neither is loaded.
+// A function of CUDA's driver, or its counterpart in ROCm's runtime. Null where neither is loaded.
 template <typename Function>
 Function* driver_function(const std::string& name) {
   auto* cuda = loaded_function<Function>("libcuda.so.1", ("cu" + name).c_str());

@@ -11,9 +11,9 @@ using TraceSteps = std::vector<std::pair<std::shared_ptr<Trace>, Step>>;
 struct PassOutcome {
   TraceSteps steps;
   std::atomic<bool> conflicted{false};
-  std::atomic<bool> explained{false};  // its error has evidence already
-  std::atomic<bool> searched{false};   // names were looked for
-  std::atomic<bool> told{false};       // it has had its turn at the news; see evidence/news.h
+  std::atomic<bool> explained{false};     // its error has evidence already
+  std::atomic<bool> searched{false};      // names were looked for
+  std::atomic<bool> has_reported{false};  // it has had its turn to report; see evidence/unreported.h
   std::atomic<bool> nan_seen{false};
   std::atomic<int64_t> gradient_looks_left{0};  // see evidence/shared_gradients.h
   std::atomic<const SavedVariable*> raised_at{nullptr};

@@ -1,10 +1,10 @@
 // The state that the whole recorder shares: one Recorder for the process, and a ThreadState for each thread.
 //
-// Locks are taken in this order: the GIL; then the Mutex of the hunt or of a Checkpoint; then that of an
-// OverwriteHistory, a Sample or a Backup; then `g.lock`, which comments call "the lock". Never wait for the
-// GIL while holding one of ours, nor inside a kernel that is nested in another, where torch may hold a lock
-// of its own. Nor may a reference to a tensor, a storage or a node of the program's die under a lock: its
-// deleter may take the GIL and run the program's code. Move it to a variable that was declared before the
+// Locks are taken in this order: the GIL; then the Mutex of the writer search or of a Checkpoint; then that
+// of an OverwriteHistory, a Sample or a Backup; then `g.lock`, which comments call "the lock". Never wait for
+// the GIL while holding one of ours, nor inside a kernel that is nested in another, where torch may hold a
+// lock of its own. Nor may a reference to a tensor, a storage or a node of the program's die under a lock:
+// its deleter may take the GIL and run the program's code. Move it to a variable that was declared before the
 // lock.
 //
 // Globals are leaked on purpose, because saves die during interpreter shutdown, after static destructors.
@@ -100,7 +100,7 @@ struct alignas(4) Options {
 struct alignas(64) Recorder {
   SpinLock lock;
   std::atomic<bool> active{false};
-  std::atomic<bool> auditing{false};         // this step is audited, or a hunt is on; see saves/audit.h
+  std::atomic<bool> auditing{false};  // this step is audited, or a writer is searched for; see saves/audit.h
   std::atomic<bool> wants_file{false};       // a trace has yet to open its file
   std::atomic<bool> may_become_rank{false};  // a forked child, which records from its first collective
   std::atomic<Options> options{};
@@ -115,7 +115,7 @@ struct alignas(64) Recorder {
   Trace* event_trace = nullptr;  // the innermost open trace, which alone gets events
 
   std::atomic<uint32_t> threads{0};
-  std::atomic<bool> hunting{false};  // see saves/hunt.h
+  std::atomic<bool> searching{false};  // see saves/writer_search.h
 };
 static_assert(std::is_trivially_destructible_v<Recorder>);
 

@@ -2,12 +2,12 @@
 
 #include "core/open_traces.h"
 #include "events/on_function.h"
-#include "evidence/news.h"
 #include "evidence/pending.h"
+#include "evidence/unreported.h"
 #include "origins/sites.h"
 #include "saves/audit.h"
 #include "saves/checkpoints.h"
-#include "saves/hunt.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -34,7 +34,7 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots,
     return nullptr;
   }
   open_files(true);
-  hunt_here(thread);
+  check_watched_saves(thread);
   if (thread.python != nullptr) {
     thread.python->on_nested_pass(roots, gradients);
   }

@@ -4,10 +4,10 @@
 
 #include "core/open_traces.h"
 #include "core/python_calls.h"
-#include "evidence/news.h"
 #include "evidence/pending.h"
-#include "saves/hunt.h"
+#include "evidence/unreported.h"
 #include "saves/swap.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -23,9 +23,9 @@ void start_child() {
   saves_by_storage.clear();
   saves_by_counter.clear();
   abandon_comparisons();
-  abandon_hunts();
+  abandon_writer_searches();
   abandon_swaps();
-  abandon_news();
+  abandon_unreported();
   python_calls::reset_after_fork();
   g.lock.unlock();
 }

@@ -13,7 +13,7 @@
 #include "origins/wrappers.h"
 #include "saves/audit.h"
 #include "saves/checkpoints.h"
-#include "saves/hunt.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 
@@ -217,7 +217,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
     }
     call->waiting = make_waiting_save(site.get());
   }
-  if (audited || wants_hunt() || options().deep) {
+  if (audited || wants_writer_search() || options().deep) {
     follow_stash(*call, context, *facts, site.get());
   }
   if (audited && (is_torchs || facts->repeats_forward)) {
@@ -302,7 +302,7 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
   if (recomputed.size() != roots.size() || gradients.size() != roots.size()) {
     return;
   }
-  // A checkpoint passes each gradient on as it came, which tells which output a root is the twin of. Outputs
+  // A checkpoint passes each gradient on as it came, which tells which output a root recomputes. Outputs
   // that are added share one gradient, so both lists are also gone through in order.
   size_t input = 0;
   for (size_t root = 0; root < roots.size(); ++root) {
@@ -321,7 +321,7 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
       note_blind_spot(BlindSpot::NestedBackward, output->saved.site.get());
     } else if (output) {
       Recomputation(thread_, output->checkpoint).add(recomputed[root], nullptr);
-      check_twin(thread_, output, recomputed[root]);
+      check_recomputed(thread_, output, recomputed[root]);
     }
   }
 }

@@ -9,7 +9,7 @@
 #include "evidence/silent.h"
 #include "origins/wrappers.h"
 #include "saves/event_log.h"
-#include "saves/hunt.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -114,7 +114,7 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
   if (thread.node == nullptr) {
     return;  // someone is inspecting the graph
   }
-  hunt_here(thread);
+  check_watched_saves(thread);
   if (!repaired && (save.overwritten.load(std::memory_order_acquire) || save.name)) {
     log_read(thread, save);
   }
@@ -126,7 +126,7 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
     check_values(thread, saved, save, result);
   }
   if (save.extras && save.extras->checkpointed) {
-    check_twin(thread, save.extras->checkpointed, result);
+    check_recomputed(thread, save.extras->checkpointed, result);
   }
   note_read(thread, save);
   if (save.counted_checkpoint) [[unlikely]] {

@@ -10,10 +10,10 @@
 #include "saves/audit.h"
 #include "saves/checkpoints.h"
 #include "saves/fingerprint.h"
-#include "saves/hunt.h"
 #include "saves/recomputation.h"
 #include "saves/repair.h"
 #include "saves/tag.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -101,7 +101,7 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
   auto save_of_part = [&](size_t index) -> Save& {
     return save.storage() ? save : *save.extras->parts[index];
   };
-  hunt_here(thread);
+  check_watched_saves(thread);
   // The recomputation's own saves are never read.
   for (size_t index = 0; index < parts.size() && !role.recomputed && !save.exempt && g.auditing; ++index) {
     audit_save(save_of_part(index), *parts[index].unsafeGetTensorImpl());

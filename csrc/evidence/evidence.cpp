@@ -5,8 +5,8 @@
 
 #include "core/open_traces.h"
 #include "evidence/evidence_json.h"
-#include "evidence/news.h"
 #include "evidence/pending.h"
+#include "evidence/unreported.h"
 #include "origins/compiled_graphs.h"
 #include "origins/model_search.h"
 
@@ -55,7 +55,7 @@ uint64_t key_of(const Evidence& evidence) {
   key = mix(mix(key, evidence.differs.value_or("")), evidence.attribute.value_or(""));
   if (evidence.refused) {
     key = mix(key, *evidence.refused);
-    add_site(evidence.twin.value_or(Moment{}));
+    add_site(evidence.other.value_or(Moment{}));
   }
   if (std::string_view(evidence.kind) == "freed_graph") {
     add_site(evidence.read);
@@ -257,7 +257,7 @@ uint64_t record_evidence(Evidence& evidence) {
     const bool is_new =
         trace->add_evidence(key, evidence.raised, step, evidence.read.time, evidence.values, describe);
     if (const uint32_t record = trace->unmuted_record(key, evidence.values)) {
-      add_news(trace, record, evidence.pass.get());
+      add_unreported(trace, record, evidence.pass.get());
     }
     lock.unlock();
     if (is_new) {

@@ -33,7 +33,7 @@ struct Evidence {
   bool sampled = false;   // the change was seen in a sample
   bool refilled = false;  // the save's storage was freed or replaced, and filled again
   bool stashed = false;   // it was kept on `ctx`, as `attribute`
-  bool traced = false;    // the write is a line that a hunt has found, and no operator
+  bool traced = false;    // the write is a line that a search has found, and no operator
   bool survived = false;  // the node went on with a save that had no memory
   std::optional<bool> training;
   Moment saved, write, read;
@@ -41,12 +41,12 @@ struct Evidence {
   std::optional<Moment> checkpoint;
 
   std::optional<Moment> update;           // for a refill, the last write to a parameter since the save
-  std::optional<Moment> intact, noticed;  // see Clues in saves/hunt.h
+  std::optional<Moment> intact, noticed;  // see SearchResult in saves/writer_search.h
 
   // For a recomputation, what differs first, and where it was made the second time.
   std::optional<std::string> differs;
-  std::optional<Moment> twin;
-  std::optional<TensorLayout> twin_layout;
+  std::optional<Moment> other;  // the recomputed save, or the other call that gave DDP a gradient
+  std::optional<TensorLayout> recomputed_layout;
 
   std::optional<std::string> node, role;
   std::optional<std::string> attribute;

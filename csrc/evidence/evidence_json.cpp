@@ -70,7 +70,7 @@ std::string evidence_json(const Evidence& evidence, const Trace& trace, Step ste
   for (const auto& [key, moment] : {std::pair("update", &evidence.update),
                                     {"intact", &evidence.intact},
                                     {"noticed", &evidence.noticed},
-                                    {"twin", &evidence.twin}}) {
+                                    {"twin", &evidence.other}}) {
     *moment ? json.raw(key, moment_text(**moment)) : json;
   }
   for (const auto& [key, fact] : {std::pair("sampled", evidence.sampled),
@@ -91,8 +91,8 @@ std::string evidence_json(const Evidence& evidence, const Trace& trace, Step ste
   } else if (evidence.unrepaired) {
     json.text("unrepaired", evidence.unrepaired);
   }
-  if (evidence.twin_layout) {
-    json.raw("twin_shape", shape_json(*evidence.twin_layout));
+  if (evidence.recomputed_layout) {
+    json.raw("twin_shape", shape_json(*evidence.recomputed_layout));
   }
   return json.text("kind", evidence.kind)
       .flag("raised", evidence.raised)

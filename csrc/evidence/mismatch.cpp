@@ -17,15 +17,15 @@ constexpr size_t kMostHarmlessPaths = 4096;
 auto& harmless_paths = *new ska::flat_hash_set<uint64_t>;
 
 uint64_t path_key(const CheckpointedSave& save) {
-  return mix(save.saved.site->key, save.twin->saved.site->key);
+  return mix(save.saved.site->key, save.recomputed->saved.site->key);
 }
 
 bool has_other_shape(const CheckpointedSave& save) {
-  return save.layout && save.twin->layout && !save.layout->same_shape(*save.twin->layout);
+  return save.layout && save.recomputed->layout && !save.layout->same_shape(*save.recomputed->layout);
 }
 
 bool is_same_memory(const CheckpointedSave& save) {
-  return save.layout && save.storage.address() == save.twin->storage.address();
+  return save.layout && save.storage.address() == save.recomputed->storage.address();
 }
 
 // A model may have been given a longer name meanwhile, as part of a larger one.
@@ -34,14 +34,14 @@ bool are_other_names(std::string_view one, std::string_view other) {
 }
 
 bool saved_other_parameter(const CheckpointedSave& save) {
-  return !is_same_memory(save) && save.name && save.twin->name &&
-         are_other_names(save.name->name, save.twin->name->name);
+  return !is_same_memory(save) && save.name && save.recomputed->name &&
+         are_other_names(save.name->name, save.recomputed->name->name);
 }
 
 // The recomputation's stack begins elsewhere and may have other wrappers, so it need only pass through the
 // line.
 bool took_other_path(const CheckpointedSave& save) {
-  const Site *first = save.saved.site.get(), *second = save.twin->saved.site.get();
+  const Site *first = save.saved.site.get(), *second = save.recomputed->saved.site.get();
   if (first == nullptr || second == nullptr || is_same_memory(save)) {
     return false;
   }
@@ -67,7 +67,7 @@ struct Verdict {
 
 // Waits for the device. `after_rounding` is carried from each save to the next.
 Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
-  const Comparison& comparison = save.twin->comparison;
+  const Comparison& comparison = save.recomputed->comparison;
   if (has_other_shape(save)) {
     return {Verdict::Differs, "shape"};
   }
@@ -114,9 +114,9 @@ void describe(Evidence& evidence, const CheckpointedSave& save, const Verdict& v
   evidence.hooked = evidence.recomputed = true;
   evidence.differs = verdict.what;
   evidence.values = verdict.values;
-  if (save.twin) {
-    evidence.twin = save.twin->saved;
-    evidence.twin_layout = save.twin->layout;
+  if (save.recomputed) {
+    evidence.other = save.recomputed->saved;
+    evidence.recomputed_layout = save.recomputed->layout;
   }
   if (save.layout) {
     evidence.subject = {save.name, save.storage, {}, *save.layout, true, save.saved.device_stream.device};
@@ -130,7 +130,7 @@ Verdict judge_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, co
   Verdict verdict;
   bool after_rounding = false;
   for (const auto& save : saves) {
-    if (save && save->twin) {
+    if (save && save->recomputed) {
       verdict = judge(*save, after_rounding);
       if (verdict.result == Verdict::Differs && !evidence.differs) {
         describe(evidence, *save, verdict);
@@ -145,11 +145,11 @@ Verdict judge_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, co
 
 // A difference matters only once backward uses it, since a branch that is only logged may well read any
 // state.
-void conclude_twin(Evidence& evidence, const CheckpointedSave& save) {
+void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save) {
   Checkpoint& checkpoint = *save.checkpoint;
   const auto saves = checkpoint.live_saves();
   std::unique_lock lock(checkpoint.mutex);
-  if (checkpoint.reported || !save.twin) {
+  if (checkpoint.reported || !save.recomputed) {
     return;
   }
   const Verdict verdict = judge_up_to(saves, &save, evidence);
@@ -164,16 +164,16 @@ void conclude_twin(Evidence& evidence, const CheckpointedSave& save) {
 
 }  // namespace
 
-void check_twin(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
-                const at::Tensor& result) {
+void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
+                      const at::Tensor& result) {
   const auto parts = plain_parts(result);
   std::unique_lock lock(save->checkpoint->mutex);
-  // What backward gets proves that the twins were counted as PyTorch counts them.
-  if (save->checkpoint->reported || !save->twin || parts.empty() ||
-      plain_storage(*parts.front().unsafeGetTensorImpl()) != save->twin->storage.address()) {
+  // What backward gets proves that the recomputed saves were counted as PyTorch counts them.
+  if (save->checkpoint->reported || !save->recomputed || parts.empty() ||
+      plain_storage(*parts.front().unsafeGetTensorImpl()) != save->recomputed->storage.address()) {
     return;
   }
-  const Comparison comparison = save->twin->comparison;
+  const Comparison comparison = save->recomputed->comparison;
   bool unused = false;
   if (!comparison.difference && judge(*save, unused).result == Verdict::Same) {
     return;
@@ -181,17 +181,17 @@ void check_twin(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& sa
   lock.unlock();
   Evidence evidence("recompute_mismatch", thread);
   if (const c10::Device device = parts.front().device(); device.is_cpu() || !comparison.difference) {
-    return conclude_twin(evidence, *save);
+    return conclude_recomputed(evidence, *save);
   } else {
     // The saves before this one are released before the answer comes, and may hold the first difference.
     const auto kept = save->checkpoint->live_saves();
     when_ready(
         device, evidence.steps, [=] { return is_ready(comparison); },
-        [evidence, save, kept]() mutable { conclude_twin(evidence, *save); });
+        [evidence, save, kept]() mutable { conclude_recomputed(evidence, *save); });
   }
 }
 
-void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, size_t twins) {
+void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, size_t recomputed_saves) {
   python_calls::Gil gil;
   const bool refused = gil.raising() == error_phrases.checkpoint_error;
   Evidence evidence("recompute_mismatch", thread);
@@ -201,17 +201,17 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
   // Any other error may have a cause of its own, such as a lack of memory. Then only a change of shape is
   // reported, which PyTorch would have refused next.
   for (size_t index = 0; index < saves.size() && !evidence.differs; ++index) {
-    if (const auto& save = saves[index]; save && save->twin && has_other_shape(*save)) {
+    if (const auto& save = saves[index]; save && save->recomputed && has_other_shape(*save)) {
       describe(evidence, *save, {Verdict::Differs, "shape"});
     }
   }
-  if (refused && !evidence.differs && twins != saves.size()) {
+  if (refused && !evidence.differs && recomputed_saves != saves.size()) {
     // Where one run saves more than the other, the first save that is out of step shows where they part.
     std::shared_ptr<CheckpointedSave> parting;
     for (size_t index = 0; index < saves.size(); ++index) {
       if (const auto& save = saves[index]) {
         parting = save;
-        if (!save->twin || took_other_path(*save)) {
+        if (!save->recomputed || took_other_path(*save)) {
           break;
         }
       }

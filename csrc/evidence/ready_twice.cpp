@@ -67,7 +67,7 @@ void record_ready_twice(const ThreadState& thread) {
   evidence.write = evidence.read;
   const bool shows_second = second.is_checkpoint && !first.is_checkpoint;
   evidence.saved = shows_second ? second.call : first.call;
-  evidence.twin = shows_second ? first.call : second.call;
+  evidence.other = shows_second ? first.call : second.call;
   evidence.refused = first.is_checkpoint && second.is_checkpoint ? "two_checkpoints" : "ready_twice";
   record_evidence(evidence);
 }

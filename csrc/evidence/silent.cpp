@@ -4,7 +4,7 @@
 #include "saves/audit.h"
 #include "saves/checkpoints.h"
 #include "saves/fingerprint.h"
-#include "saves/hunt.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -26,9 +26,9 @@ struct Suspect {
   int64_t guarded_elements = 0;  // where more than the save was compared, that many
   bool in_flight = false;        // see Sample
   double tolerance = 0;
-  bool can_be_hunted = false;
+  bool can_be_watched = false;
   std::optional<Moment> refill;
-  Clues clues;
+  SearchResult found;
 
   bool compared() const { return comparison.state >= State::Equal; }
   bool waits() const { return comparison.difference || sample.difference || fingerprint_differs; }
@@ -96,21 +96,21 @@ std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces)
 
 void blame_unseen_writer(Evidence& evidence, const Suspect& suspect) {
   const Comparison& comparison = suspect.comparison;
-  const Clues& clues = suspect.clues;
+  const SearchResult& found = suspect.found;
   if (suspect.refill) {
     evidence.write = *suspect.refill;
   } else if (comparison.state != State::Untouched && !(comparison.followed && comparison.covered)) {
     // An operator wrote without a copy being made, so that may have been it.
     evidence.followed = false;
     evidence.set_write({}, comparison.writes);
-  } else if (clues.writer) {
-    evidence.write = *clues.writer;
+  } else if (found.writer) {
+    evidence.write = *found.writer;
     evidence.traced = true;
-  } else if (clues.noticed) {
-    evidence.intact = clues.intact;
-    evidence.noticed = clues.noticed;
-  } else if (suspect.can_be_hunted) {
-    request_hunt(*suspect.site, suspect.layout, evidence.values);
+  } else if (found.noticed) {
+    evidence.intact = found.intact;
+    evidence.noticed = found.noticed;
+  } else if (suspect.can_be_watched) {
+    request_writer_search(*suspect.site, suspect.layout, evidence.values);
   }
 }
 
@@ -186,7 +186,7 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   suspect.guarded_elements = extras.guarded_elements;
   suspect.refill = extras.refill;
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
-  suspect.can_be_hunted = suspect.site && same_storage && !displaced;
+  suspect.can_be_watched = suspect.site && same_storage && !displaced;
   if (history) {
     compare_snapshot(suspect, *history, result, in_place, !save.hooked && !extras.guard_history, replayed,
                      pass);
@@ -197,8 +197,8 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
     suspect.sample = extras.sample->compare(layout, result.storage());
     suspect.in_flight = extras.sample->in_flight && !displaced;
   }
-  if (extras.quarry) {
-    suspect.clues = conclude_hunt(thread, extras.quarry);
+  if (extras.watched) {
+    suspect.found = conclude_writer_search(thread, extras.watched);
   }
   if (extras.fingerprint.defined() && !extras.guard_history && same_storage && !displaced) {
     compare_fingerprint(suspect, extras, result.storage());

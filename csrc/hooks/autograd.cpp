@@ -1,6 +1,6 @@
 // Replacements for autograd's own functions. Each first tests whether there is anything to record, and always
 // calls the original. Only the original may throw, so all of our work runs inside shielded(). The
-// exception is tell_news(), which raises where the program has asked for that.
+// exception is report_evidence(), which raises where the program has asked for that.
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -16,9 +16,9 @@
 #include "evidence/graph_errors.h"
 #include "evidence/mismatch.h"
 #include "evidence/nan.h"
-#include "evidence/news.h"
 #include "evidence/ready_twice.h"
 #include "evidence/refusals.h"
+#include "evidence/unreported.h"
 #include "hooks/hooks.h"
 #include "hooks/slots.h"
 #include "origins/protected_tensors.h"
@@ -232,11 +232,11 @@ struct Execute<Result (Engine::*)(const torch::autograd::edge_list&, const std::
       result = original<call>(self, roots, gradients, rest...);
     } catch (const std::exception&) {
       shielded([&] { end_pass(*pass, true); });
-      tell_news(pass.get(), /*may_raise=*/false);
+      report_evidence(pass.get(), /*may_raise=*/false);
       throw;
     }
     shielded([&] { end_pass(*pass, false); });
-    tell_news(pass.get(), /*may_raise=*/true);
+    report_evidence(pass.get(), /*may_raise=*/true);
     return result;
   }
 };

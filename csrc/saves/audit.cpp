@@ -3,9 +3,9 @@
 #include "core/blind_spots.h"
 #include "core/open_traces.h"
 #include "origins/sites.h"
-#include "saves/hunt.h"
 #include "saves/pool.h"
 #include "saves/repair.h"
+#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -38,13 +38,13 @@ struct Update {
 } last_update;
 
 void publish() {
-  g.auditing = schedule.is_due() || wants_hunt() || repairing();
+  g.auditing = schedule.is_due() || wants_writer_search() || repairing();
 }
 
 }  // namespace
 
 void restart_audits() {
-  forget_hunts();
+  forget_writer_searches();
   std::lock_guard lock(g.lock);
   auto paths = std::move(schedule.paths);
   schedule = {};
@@ -59,7 +59,7 @@ void set_longest_audit_gap(uint64_t steps) {
 }
 
 void end_audit_step() {
-  end_hunting_step();
+  end_search_step();
   std::lock_guard lock(g.lock);
   for (const auto& trace : recorded_traces) {
     trace->counters().audited_steps += schedule.sampled;
@@ -105,20 +105,20 @@ std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* 
 void audit_save(Save& save, const c10::TensorImpl& tensor) {
   // On the CPU a comparison costs next to nothing, so the samples that a repair needs are audits too.
   const bool audited = is_audited() || (repairing() && tensor.is_cpu() && options().audit_cpu);
-  const int64_t hunted = hunted_elements(save);
-  const auto sample = audited || hunted ? audit_sample(tensor, save.site) : nullptr;
+  const int64_t to_watch = elements_to_watch(save);
+  const auto sample = audited || to_watch ? audit_sample(tensor, save.site) : nullptr;
   if (repairing() && !save.standalone) {
     prepare_check_of_backup(save, tensor, sample != nullptr);
   }
   if (!sample) {
     return;
   }
-  const auto followed = hunted ? Sample::take(tensor, save.site, hunted) : nullptr;
-  const auto quarry = followed ? join_hunt(save, followed, tensor) : nullptr;
+  const auto followed = to_watch ? Sample::take(tensor, save.site, to_watch) : nullptr;
+  const auto watched = followed ? watch_for_writer(save, followed, tensor) : nullptr;
   std::lock_guard lock(g.lock);
   schedule.sampled |= audited;
   extras_of(save).sample = sample;
-  extras_of(save).quarry = quarry;
+  extras_of(save).watched = watched;
 }
 
 void note_update(Site* site, Op* op, uint64_t time) {

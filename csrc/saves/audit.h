@@ -31,7 +31,7 @@ bool is_audited();
 // blind spot.
 std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* site);
 
-// Gives the save its sample, if the step is audited or the save is hunted. May take the GIL.
+// Gives the save its sample, if the step is audited or the save is watched for its writer. May take the GIL.
 VPROF_RARE void audit_save(Save& save, const c10::TensorImpl& tensor);
 
 // The last write to a parameter outside backward, which is kept on audited steps only. These need the lock.

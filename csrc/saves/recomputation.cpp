@@ -112,18 +112,18 @@ std::shared_ptr<CheckpointedSave> add_to_checkpoint(const std::shared_ptr<Checkp
 
 void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
   const auto parts = plain_parts(tensor);
-  CheckpointedSave::Twin twin;
-  twin.saved = {.site = std::move(site), .thread = thread_.number, .time = thread_.clock.now()};
-  describe(twin, parts.empty() ? at::Tensor() : parts.front());
+  CheckpointedSave::Recomputed recomputed;
+  recomputed.saved = {.site = std::move(site), .thread = thread_.number, .time = thread_.clock.now()};
+  describe(recomputed, parts.empty() ? at::Tensor() : parts.front());
 
   const auto all = size_ == 0 ? checkpoint_->live_saves() : decltype(checkpoint_->live_saves())();
-  std::vector<std::optional<CheckpointedSave::Twin>> replaced;
+  std::vector<std::optional<CheckpointedSave::Recomputed>> replaced;
   std::shared_ptr<CheckpointedSave> save;
   std::lock_guard lock(checkpoint_->mutex);
   checkpoint_->reported &= size_ != 0;
   for (const auto& each : all) {
-    if (each && each->twin) {
-      replaced.push_back(std::exchange(each->twin, std::nullopt));
+    if (each && each->recomputed) {
+      replaced.push_back(std::exchange(each->recomputed, std::nullopt));
     }
   }
   save = size_ < checkpoint_->saves.size() ? checkpoint_->saves[size_].lock() : nullptr;
@@ -132,17 +132,17 @@ void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
     return;
   }
   // A weight or an input is the same memory both times. If that has changed, it is a silent finding.
-  const bool is_new_memory = twin.layout && twin.storage.address() != save->storage.address();
+  const bool is_new_memory = recomputed.layout && recomputed.storage.address() != save->storage.address();
   if (is_new_memory && save->sample && !save->sample->in_flight) {
     const c10::Storage& storage = parts.front().storage();
     if (!is_collective_output(storage.unsafeGetStorageImpl())) {
-      twin.comparison = save->sample->compare(*twin.layout, storage);
+      recomputed.comparison = save->sample->compare(*recomputed.layout, storage);
     }
   }
-  if (save->twin) {
-    replaced.push_back(std::exchange(save->twin, std::nullopt));
+  if (save->recomputed) {
+    replaced.push_back(std::exchange(save->recomputed, std::nullopt));
   }
-  save->twin = std::move(twin);
+  save->recomputed = std::move(recomputed);
 }
 
 }  // namespace vprof

@@ -1,11 +1,11 @@
-// Matches what a checkpoint's forward produced with its twin from the recomputation.
+// Matches what a checkpoint's forward produced with what its recomputation produces.
 //
 // A non-reentrant checkpoint hands backward the k-th save of the recomputation in place of the k-th save of
 // the forward, and checks only that shape, dtype and device agree. A reentrant one checks nothing. So where
 // the function reads state that has changed, such as a cache, a router's bias or a switch, the gradient is
 // silently that of another forward. Here each save of the forward, or each output of a reentrant checkpoint,
-// is remembered with its place and shape, and on an audited step with a sample. The twins are compared as
-// they are made. evidence/mismatch.cpp judges the result once backward uses it.
+// is remembered with its place and shape, and on an audited step with a sample. Recomputed saves are compared
+// as they are made. evidence/mismatch.cpp judges the result once backward uses it.
 #pragma once
 
 #include "compat/engine.h"
@@ -50,14 +50,14 @@ struct CheckpointedSave {
   // False for a kernel's own buffer, which may have padding that was never written.
   bool meaningful = true;
 
-  struct Twin {
+  struct Recomputed {
     Moment saved;
     std::optional<TensorLayout> layout;
     WeakStorage storage;
     NamedTensorPtr name;
     Comparison comparison;  // of the sample, where there is one
   };
-  std::optional<Twin> twin;
+  std::optional<Recomputed> recomputed;
 };
 
 // The checkpoint that `call` stands for; see compat::checkpoint_role. May take the GIL.
@@ -81,7 +81,7 @@ class Recomputation {
   Recomputation(const Recomputation&) = delete;
   ~Recomputation() { thread_.recomputation = outer_; }
 
-  // The next twin. May take the GIL.
+  // The next recomputed save. May take the GIL.
   void add(const at::Tensor& tensor, SitePtr site);
   size_t size() const { return size_; }
 

@@ -9,7 +9,7 @@ namespace vprof {
 
 class Sample;
 struct CheckpointedSave;
-struct Quarry;
+struct WatchedSave;
 struct RepairRecord;
 
 // How a save's memory was taken from it. FSDP frees and refills a weight's storage, and ZeRO-3 replaces its
@@ -28,8 +28,8 @@ struct SaveExtras {
   std::optional<Moment> checkpoint;
   int64_t guarded_elements = 0;
 
-  std::shared_ptr<Sample> sample;  // on an audited step
-  std::shared_ptr<Quarry> quarry;  // while it is hunted
+  std::shared_ptr<Sample> sample;        // on an audited step
+  std::shared_ptr<WatchedSave> watched;  // while its writer is searched for
   Displaced displaced = Displaced::No;
   bool moved = false;                        // into other memory, with its tensor, by `p.data = new`
   std::optional<Moment> refill;              // the last write since the storage was freed

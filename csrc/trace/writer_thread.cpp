@@ -69,8 +69,8 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
     thread_ = std::thread([this, owner] {
       std::unique_lock own(mutex_);
       auto is_dismissed = [&] { return thread_.get_id() != std::this_thread::get_id(); };
-      auto has_news = [&] { return is_dismissed() || last_served_ < requests_; };
-      while (wanted_.wait_for(own, kIdleBeforeExit, has_news) && !is_dismissed()) {
+      auto has_work = [&] { return is_dismissed() || last_served_ < requests_; };
+      while (wanted_.wait_for(own, kIdleBeforeExit, has_work) && !is_dismissed()) {
         serve(own);
       }
       is_dismissed() ? void() : thread_.detach();

@@ -127,7 +127,7 @@ def test_another_line_that_computes_the_same_is_no_finding(audit, rows, tmp_path
     assert ("recomputation" in blind_spots(recording)) == (rows != 0 and not audit)
 
 
-def test_a_twin_with_other_strides_is_a_blind_spot(audited):
+def test_a_recomputed_save_with_other_strides_is_a_blind_spot(audited):
     state = {"table": torch.rand(4, 4, device=DEVICE)}
     with audited:
         result = checkpoint(lambda x: x * (state["table"] * 2), leaf(4, 4), use_reentrant=False)

@@ -33,7 +33,7 @@ def gradients_of_programs():
     return gradients
 
 
-def test_random_programs_give_the_gradients_of_their_twins(recording):
+def test_random_programs_give_the_gradients_of_their_references(recording):
     runs = []
 
     def program():

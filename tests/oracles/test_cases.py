@@ -1,4 +1,4 @@
-"""Programs whose right diagnosis is known. Each has an EXPECT, and a corrected twin behind --fixed."""
+"""Programs whose right diagnosis is known. Each has an EXPECT, and a corrected version behind --fixed."""
 
 import json
 import re

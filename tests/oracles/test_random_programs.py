@@ -1,4 +1,4 @@
-"""Random programs of operators, views, detaches, writes and partial backward passes, judged by a twin."""
+"""Random programs of operators, views, detaches, writes and partial backward passes, against a reference."""
 
 import itertools
 import math
@@ -53,7 +53,7 @@ class Oracle(Machine):
             self.run(lines, "<oracle>", self.watch)
 
 
-class Witness(Oracle):
+class Observer(Oracle):
     """Measures each read, and gives backward the tensor itself, so that a derivative saves that again."""
 
     def __init__(self, seed, **tensors):
@@ -128,10 +128,10 @@ def test_a_wrong_gradient_has_a_finding_and_a_finding_has_a_changed_value(batch,
         for seed, machine in enumerate(machines, batch * PROGRAMS):
             machine.run(make_program(seed, SILENT), f"<program {seed}>")
     for seed, machine in zip(itertools.count(batch * PROGRAMS), machines):
-        twin = Oracle(seed)
-        twin.judge(make_program(seed, SILENT))
-        changed[f"<program {seed}>"] = set(twin.changed_reads)
-        if not all(map(torch.equal, machine.gradients(), twin.gradients())):
+        reference = Oracle(seed)
+        reference.judge(make_program(seed, SILENT))
+        changed[f"<program {seed}>"] = set(reference.changed_reads)
+        if not all(map(torch.equal, machine.gradients(), reference.gradients())):
             wrong.add(f"<program {seed}>")
     report = results(recording)
     reported = reported_pairs(report, "silent")
@@ -256,10 +256,10 @@ def worst_of(reads, pair):
 def test_a_conflict_tells_what_became_of_the_values(name, tmp_path):
     dialect, states = DIALECTS[name], []
     for seed, lines, machine, report in record_programs(dialect, "detach()", tmp_path):
-        witness = Witness(seed, **dialect.tensors)
-        witness.judge(lines)
+        observer = Observer(seed, **dialect.tensors)
+        observer.judge(lines)
         # PyTorch refuses the first pass that reads a stale save.
-        reads = [read for read in witness.reads if read.line == witness.reads[0].line]
+        reads = [read for read in observer.reads if read.line == observer.reads[0].line]
         assert machine.line == (reads[0].line if reads else len(lines)), lines
         reported = reported_values(report, "conflict").get(f"<program {seed}>", {})
         assert reported.keys() == {read.pair for read in reads}, lines
@@ -278,19 +278,19 @@ def test_a_conflict_tells_what_became_of_the_values(name, tmp_path):
 def test_a_silent_change_is_found_and_measured(name, tmp_path):
     dialect, wrong = DIALECTS[name], 0
     for seed, lines, machine, report in record_programs(dialect, "data", tmp_path):
-        witness, twin = (kind(seed, **dialect.tensors) for kind in (Witness, Oracle))
-        witness.judge(lines)
-        twin.judge(lines)
-        assert all(map(torch.equal, machine.gradients(), witness.gradients())), lines
+        observer, reference = (kind(seed, **dialect.tensors) for kind in (Observer, Oracle))
+        observer.judge(lines)
+        reference.judge(lines)
+        assert all(map(torch.equal, machine.gradients(), observer.gradients())), lines
         reported = reported_values(report, "silent").get(f"<program {seed}>", {})
-        # The twin's copies may lie differently in memory, which changes the rounding.
-        if not all(map(torch.allclose, machine.gradients(), twin.gradients())):
+        # The reference's copies may lie differently in memory, which changes the rounding.
+        if not all(map(torch.allclose, machine.gradients(), reference.gradients())):
             wrong += 1
             assert reported, lines
         for pair, values in reported.items():
-            measured = [{"state": "changed", **read.values} for read in witness.reads if read.pair == pair]
+            measured = [{"state": "changed", **read.values} for read in observer.reads if read.pair == pair]
             assert values in map(pytest.approx, measured), (pair, lines)
         if dialect.operators is LARGE:
-            assert reported.keys() == {read.pair for read in witness.reads}, lines
-            assert all(values in worst_of(witness.reads, pair) for pair, values in reported.items()), lines
+            assert reported.keys() == {read.pair for read in observer.reads}, lines
+            assert all(values in worst_of(observer.reads, pair) for pair, values in reported.items()), lines
     assert wrong > dialect.programs / 8

@@ -11,10 +11,10 @@ PROGRAMS = 60
 
 
 def true_gradients(seed, lines):
-    twin = UnseenMachine(seed, corrected=True)
+    reference = UnseenMachine(seed, corrected=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy):
-        twin.run(lines, "<twin>")
-    return twin.gradients()
+        reference.run(lines, "<reference>")
+    return reference.gradients()
 
 
 @pytest.fixture(autouse=True)

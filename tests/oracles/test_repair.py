@@ -1,4 +1,4 @@
-"""With repair, backward gives the gradients of a twin that clones every save, to second order too."""
+"""With repair, backward gives the gradients of a reference that clones every save, to second order too."""
 
 import re
 import warnings
@@ -35,7 +35,7 @@ def outcome(lines, seed, context, **tensors):
     return machine.line, machine.gradients()
 
 
-def assert_like_twins(programs, folder, **tensors):
+def assert_like_references(programs, folder, **tensors):
     recording = torch_vprof.record(folder / "trace.bin", repair=True)
     for seed, lines in enumerate(programs):
         got, truth = (outcome(lines, seed, each, **tensors) for each in (recording, cloning_saves()))
@@ -56,14 +56,14 @@ def test_random_programs(writes, order, tmp_path):
             made = re.findall(r"^(v\d+) = ", "\n".join(lines), re.MULTILINE)
             total = " + ".join(["x * y", *(f"{name}.sin()" for name in made)])
             lines += [f"first = {DERIVATIVES[0].format(a=total)}", "backward([first * first], None)"]
-    assert_like_twins(programs, tmp_path)
+    assert_like_references(programs, tmp_path)
 
 
 @pytest.mark.parametrize("alias", ["detach()", "data"])
 @pytest.mark.parametrize("name", DIALECTS)
 def test_dialects(name, alias, tmp_path):
     dialect = DIALECTS[name]
-    assert_like_twins(
+    assert_like_references(
         [dialect.program(seed, alias) for seed in range(dialect.programs)], tmp_path, **dialect.tensors
     )
 
@@ -108,7 +108,7 @@ def test_each_operator_with_each_tensor_overwritten(shard, tmp_path, record_prop
     trials, wrong = 0, []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # RReLU saves its noise before the kernel fills it, so the twin's clone holds garbage.
+        # RReLU saves its noise before the kernel fills it, so the reference's clone holds garbage.
         for op in [op for op in op_db if op.supports_autograd and "rrelu" not in op.name][shard::SHARDS]:
             supported = op.supported_backward_dtypes("cpu")
             dtype = next(

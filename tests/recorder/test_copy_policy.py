@@ -224,9 +224,9 @@ def test_models_that_are_made_at_every_step_keep_their_names(tmp_path):
     outer = nn.Sequential(mlp())
     with torch_vprof.record(tmp_path / "trace.bin") as recording:
         for _ in range(300):
-            twin = copy.deepcopy(outer)
-            loss = twin(torch.ones(8)).sum()
-        twin[0][2].weight.data.add_(1)
+            duplicate = copy.deepcopy(outer)
+            loss = duplicate(torch.ones(8)).sum()
+        duplicate[0][2].weight.data.add_(1)
         loss.backward()
     finding = only_finding(recording)
     assert (finding["tensors"][0]["name"], finding["saved"]["modules"]) == ("0.2.weight", ["0.2"])

@@ -57,8 +57,8 @@ def record(tmp_path):
 @pytest.fixture
 def analyses(monkeypatch):
     """Has an item for each time that the recorder has called Python about its evidence."""
-    calls, real = [], RECORDER.judge_news
-    monkeypatch.setattr(RECORDER, "judge_news", lambda *news: calls.append(news) or real(*news))
+    calls, real = [], RECORDER.judge_unreported
+    monkeypatch.setattr(RECORDER, "judge_unreported", lambda *args: calls.append(args) or real(*args))
     return calls
 
 
@@ -144,7 +144,7 @@ def test_a_repaired_conflict_is_logged(record, caplog):
     assert "conflict" in caplog.text and "repaired" in caplog.text
 
 
-def test_a_writer_that_a_hunt_names_later_makes_no_new_finding(record, caplog):
+def test_a_writer_that_a_search_names_later_makes_no_new_finding(record, caplog):
     with record() as recording:
         for _ in range(6):
             result = torch.rand(5, requires_grad=True).exp()

@@ -66,7 +66,7 @@ def one_rank():
 
 
 @pytest.mark.parametrize(
-    ("program", "kind", "saved", "twin"),
+    ("program", "kind", "saved", "also"),
     [
         (two_checkpoints, "reentrant_checkpoint", "two =", "one ="),
         (inside_and_outside, "reentrant_checkpoint", "one =", "model("),
@@ -74,17 +74,17 @@ def one_rank():
         (two_calls, "ready_twice", "one.backward", "two.backward"),
     ],
 )
-def test_both_arrivals_are_named(tmp_path, program, kind, saved, twin):
+def test_both_arrivals_are_named(tmp_path, program, kind, saved, also):
     with (
         pytest.raises(RuntimeError, match="ready only once") as caught,
         torch_vprof.record(tmp_path / "a.bin"),
     ):
         program(fixed=False)
     (finding,) = load_sound(tmp_path / "a.bin").findings
-    other = finding.example.evidence.twin.stack
+    other = finding.example.evidence.other.stack
     assert (finding.kind, finding.tensor) == (kind, "block.weight")
     assert source(finding.saved).startswith(saved) and "backward()" in source(finding.write)
-    assert source(locate(other)).startswith(twin) if twin else not other
+    assert source(locate(other)).startswith(also) if also else not other
     assert "block.weight twice" in caught.value.__notes__[0]
     with torch_vprof.record(tmp_path / "b.bin"):
         program(fixed=True)

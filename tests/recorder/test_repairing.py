@@ -34,9 +34,9 @@ def derivatives(program, order=2):
     return [first, *(torch.autograd.grad((first * x).square().sum(), x) if order == 2 else ())]
 
 
-def assert_repaired(recording, program, twin=None, order=2):
-    with contextlib.nullcontext() if twin else cloning_saves():
-        truth = derivatives(twin or program, order)
+def assert_repaired(recording, program, reference=None, order=2):
+    with contextlib.nullcontext() if reference else cloning_saves():
+        truth = derivatives(reference or program, order)
     with recording:
         torch.testing.assert_close(derivatives(program, order), truth)
     findings = results(recording)["findings"]
@@ -129,7 +129,7 @@ def test_a_compiled_graph_gets_its_save_with_the_strides_that_it_had(recording):
         return result
 
     for sine in (Strict.apply, torch.compile(torch.sin, backend="aot_eager")):
-        assert_repaired(recording, lambda x, sine=sine: program(x, sine, True), twin=program, order=1)
+        assert_repaired(recording, lambda x, sine=sine: program(x, sine, True), reference=program, order=1)
 
 
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
@@ -164,7 +164,7 @@ def test_a_hook_that_keeps_the_tensor_itself(recording):
         with hooks:
             return program(x)
 
-    (finding,) = assert_repaired(recording, hooked, twin=overwriting(lambda tensor: None))
+    (finding,) = assert_repaired(recording, hooked, reference=overwriting(lambda tensor: None))
     assert finding["kind"] == "silent"
 
 

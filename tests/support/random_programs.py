@@ -136,7 +136,7 @@ class Scribble(torch.autograd.Function):
 
 
 class UnseenMachine(Machine):
-    """Its corrected twin writes to no gradient and uses no checkpoint."""
+    """Its corrected version writes to no gradient and uses no checkpoint."""
 
     def __init__(self, seed, corrected=False, **tensors):
         super().__init__(seed, **tensors)

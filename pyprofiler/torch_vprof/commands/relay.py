@@ -1,7 +1,7 @@
 """Run a command so that signals treat it as they would with no process in between.
 
 The command stays in our process group, so the terminal and the shell reach it directly. A signal that reaches
-us may therefore have reached it too, and nothing in the signal says so. Two witnesses tell: one in our group
+us may therefore have reached it too, and nothing in the signal says so. Two probes tell: one in our group
 gets what is sent to the group, and one outside gets what is sent to every process. The rest is passed on.
 """
 
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, NoReturn
 
-from torch_vprof.commands.witness import Witness, wait_to_read
+from torch_vprof.commands.signal_probe import SignalProbe, wait_to_read
 from torch_vprof.recording import stdio
 
 # How far apart the copies of a signal that is sent to one process after another may lie. A signal to us alone
@@ -71,7 +71,7 @@ def stand_in_for(command: list[str], environment: dict[str, str], afterwards: Ca
 def _start(
     command: list[str], environment: dict[str, str], mask: Iterable[int], ignored: set[int], stack: ExitStack
 ) -> "_Relay":
-    # The command's process exists before the witnesses, so it has got whatever they get. It waits at the gate
+    # The command's process exists before the probes, so it has got whatever they get. It waits at the gate
     # until they exist too, so none of its handlers can meet a signal that they have missed.
     gate, far_side = socket.socketpair()
     parent = os.getpid()
@@ -95,9 +95,9 @@ def _start(
         os.setpgid(0, 0)
 
     with gate:
-        inside = Witness(command, lambda: _die_with(parent))
+        inside = SignalProbe(command, lambda: _die_with(parent))
         stack.callback(inside.end)
-        outside = Witness(command, leave_group)
+        outside = SignalProbe(command, leave_group)
         stack.callback(outside.end)
         signals = _signal_descriptor()
         stack.callback(os.close, signals)
@@ -129,13 +129,13 @@ def _signal_descriptor() -> int:
 
 
 class _Relay:
-    def __init__(self, pid: int, signals: int, inside: Witness, outside: Witness) -> None:
+    def __init__(self, pid: int, signals: int, inside: SignalProbe, outside: SignalProbe) -> None:
         self._pid = pid
         self._signals = signals
         self._inside = inside
         self._outside = outside
         self._held: list[_Signal] = []  # what we have got, until it is known who else has
-        self._seen: dict[Witness, list[_Signal]] = {inside: [], outside: []}
+        self._seen: dict[SignalProbe, list[_Signal]] = {inside: [], outside: []}
         self._stop: int | None = None  # the signal by which the job has been asked to stop
 
     def wait(self) -> int:
@@ -143,8 +143,8 @@ class _Relay:
         while True:
             # Taken first: all that was sent before this moment is known below, however slowly we run.
             now = time.monotonic()
-            for witness, seen in self._seen.items():
-                seen += [_Signal(number, time.monotonic()) for number in witness.reports()]
+            for probe, seen in self._seen.items():
+                seen += [_Signal(number, time.monotonic()) for number in probe.reports()]
             for received in self._received():
                 self._hold(received)
             ended, status = os.waitpid(self._pid, os.WNOHANG)
@@ -186,9 +186,9 @@ class _Relay:
             # A command that has made a group of its own, as `timeout` does, would have led ours without us.
             (os.killpg if to_group and group == self._pid else os.kill)(self._pid, number)
 
-    def _take(self, witness: Witness, number: int) -> bool:
+    def _take(self, probe: SignalProbe, number: int) -> bool:
         """Use up one sighting of this signal, if there is one."""
-        seen = self._seen[witness]
+        seen = self._seen[probe]
         found = next((one for one in seen if one.number == number), None)
         if found:
             seen.remove(found)
@@ -223,7 +223,7 @@ class _Relay:
     def _sleep(self) -> None:
         waiting = self._held or [one for seen in self._seen.values() for one in seen]
         timeout = min(one.time for one in waiting) + _SWEEP_SECONDS - time.monotonic() if waiting else None
-        wait_to_read([self._signals, *(witness.fileno() for witness in self._seen if witness.alive)], timeout)
+        wait_to_read([self._signals, *(probe.fileno() for probe in self._seen if probe.alive)], timeout)
 
 
 def _allow_interrupts(numbers: set[signal.Signals], status: int) -> None:

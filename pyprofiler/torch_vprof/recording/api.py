@@ -169,7 +169,7 @@ class Recording:
         self._last_output = RECORDER.output(entry)
         try:
             self._entered.pop()
-            RECORDER.tell_late_news(wait)
+            RECORDER.report_late_evidence(wait)
             RECORDER.stop(entry, wait)
         except BaseException:
             RECORDER.stop(entry, wait=False)

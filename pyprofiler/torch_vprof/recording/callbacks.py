@@ -42,6 +42,8 @@ class Callbacks:
     def resume_in_rank(self) -> None:
         """Called in a forked child at its first collective."""
 
-    def judge_news(self, news: Sequence[tuple[object, int]], may_raise: bool) -> Callable[[], None] | None:
+    def judge_unreported(
+        self, unreported: Sequence[tuple[object, int]], may_raise: bool
+    ) -> Callable[[], None] | None:
         """Given traces and the ids of their records, return what the program's own thread is to run."""
         return None

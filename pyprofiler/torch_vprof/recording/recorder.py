@@ -82,11 +82,11 @@ class Recorder(Callbacks):
                 finally:
                     self._apply()
 
-    def tell_late_news(self, wait: bool) -> None:
+    def report_late_evidence(self, wait: bool) -> None:
         """Before a recording stops, announce what no backward pass has. With `wait`, this may raise."""
         if self._native is not None:
             self._native.collect_comparisons(wait)
-            self._native.tell_news(wait)
+            self._native.report_evidence(wait)
 
     def output(self, settings: Settings) -> Output | None:
         return self._outputs.get(settings.path)
@@ -131,11 +131,13 @@ class Recorder(Callbacks):
         self._started[:0], self._inherited = self._inherited, []
         self._apply()
 
-    def judge_news(self, news: Sequence[tuple[object, int]], may_raise: bool) -> Callable[[], None] | None:
+    def judge_unreported(
+        self, unreported: Sequence[tuple[object, int]], may_raise: bool
+    ) -> Callable[[], None] | None:
         verdicts: list[Verdict] = []
         active = self._active
         for output in active:
-            records = {record for trace, record in news if trace is output.trace}
+            records = {record for trace, record in unreported if trace is output.trace}
             if not records or output.identity is None:
                 continue
             others = [other.watch for other in active if other is not output]
@@ -209,7 +211,7 @@ class Recorder(Callbacks):
             # After a failure a device may hang in a collective, so nothing waits for it then.
             self._native.collect_comparisons(error is None)
             with suppress(KeyboardInterrupt, SystemExit):  # the traces are still to be completed
-                self._native.tell_news(False)
+                self._native.report_evidence(False)
             running = self._active
             self._started.clear()
             self._apply()

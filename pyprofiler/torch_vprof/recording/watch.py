@@ -1,4 +1,4 @@
-"""Decide what to say of a trace's findings while it is recorded. csrc/evidence/news.h says when."""
+"""Decide what to say of a trace's findings while it is recorded. csrc/evidence/unreported.h says when."""
 
 import math
 import threading
@@ -33,7 +33,7 @@ class Watch:
         self._trace = trace
         self._lock = threading.RLock()  # a signal handler may stop a recording
         self._listeners: Sequence[Settings] = ()
-        self._muted_for: set[object] = set()  # the wishes that every mute respects
+        self._muted_for: set[object] = set()  # the listeners' options that every mute respects
         self._parts: dict[int, Finding] = {}  # what each record that shows a fault would be alone
         # These two hold the findings that have been told, by their keys.
         self.logged: dict[object, Finding] = {}
@@ -41,18 +41,18 @@ class Watch:
         self._logged_unrepaired: dict[object, Finding] = {}
 
     def listen(self, listeners: Sequence[Settings]) -> None:
-        """A program may record each step anew, so only a wish that is new undoes the mutes."""
+        """A program may record each step anew, so only options that are new undo the mutes."""
         with self._lock:
             self._listeners = listeners
-            if wishes := set(map(_wish, listeners)) - self._muted_for:
+            if options := set(map(_options_of, listeners)) - self._muted_for:
                 self._trace.unmute_all()
-                self._muted_for |= wishes
+                self._muted_for |= options
 
     def judge(self, records: Collection[int], file: str, identity: Identity) -> list[Verdict]:
         with self._lock:
             if not self._listeners:  # another thread has just stopped the recording
                 return []
-            self._muted_for = set(map(_wish, self._listeners))
+            self._muted_for = set(map(_options_of, self._listeners))
             # First, so that a failure below is not repeated at each step.
             for record in records:
                 self._trace.mute(record, math.inf)
@@ -110,7 +110,7 @@ class Watch:
         return math.inf
 
 
-def _wish(listener: Settings) -> object:
+def _options_of(listener: Settings) -> object:
     return listener.strict, listener.ignore, listener.tolerance, listener.on_finding is None
 
 
@@ -119,7 +119,7 @@ def _merged_into(told: Mapping[object, Finding], findings: Mapping[object, Findi
 
 
 def _whole(part: Finding, findings: Mapping[object, Finding]) -> Finding:
-    """The finding that this has been merged into. That has another key once a hunt has named the writer."""
+    """The finding that this has been merged into. That has another key once a search has named the writer."""
     if part.key in findings:
         return findings[part.key]
     return next((whole for whole in findings.values() if len(merge([whole, part])) == 1), part)

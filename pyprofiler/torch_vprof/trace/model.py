@@ -118,14 +118,14 @@ class Evidence(_Plain):
     traced: bool = False
     survived: bool = False
     update: Moment | None = None
-    twin: Moment | None = None
+    other: Moment | None = None  # the recomputed save, or the other call that gave DDP a gradient
     intact: Moment | None = None
     noticed: Moment | None = None
     differs: str | None = None
     holder: str | None = None
     refused: str | None = None
     attribute: str | None = None
-    twin_shape: tuple[int, ...] | None = None
+    recomputed_shape: tuple[int, ...] | None = None
     # With `repair`, one of these is set: the size of the copy that backward read, or why it read none.
     repair_bytes: int | None = None
     unrepaired: str | None = None

@@ -75,5 +75,5 @@ def _launch(stack: Stack) -> Stack:
 
 
 def _whole_line(stack: Stack) -> Stack:
-    """A hunt knows the line that wrote, but not the expression."""
+    """A search knows the line that wrote, but not the expression."""
     return (*stack[:-1], *(replace(frame, column=None, end_column=None) for frame in stack[-1:]))

@@ -34,4 +34,4 @@ class Example(NamedTuple):
 
 def compares_outputs(evidence: Evidence) -> bool:
     """A reentrant checkpoint saves nothing in its forward, so its mismatch is of outputs, with no line."""
-    return evidence.twin is not None and not evidence.twin.stack
+    return evidence.other is not None and not evidence.other.stack

@@ -28,7 +28,7 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _with_writers_named(findings: list[Finding]) -> list[Finding]:
-    """A change is first seen without its writer, which a hunt or a copy names when it comes again."""
+    """A change is first seen without its writer, which a search or a copy names when it comes again."""
     named = sorted((finding for finding in findings if finding.write.stack), key=lambda finding: finding.key)
     groups = {finding.key: [finding] for finding in named}
     for unnamed in (finding for finding in findings if not finding.write.stack):

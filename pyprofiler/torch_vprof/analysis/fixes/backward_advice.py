@@ -10,7 +10,7 @@ from torch_vprof.trace.model import Evidence, Moment
 def advise_recompute_mismatch(example: Example) -> str:
     """The trace does not hold what was switched. It does hold where the two runs of the function part."""
     evidence, call = example.evidence, f"the checkpoint{at(example.write)}"
-    first, second = evidence.saved, evidence.twin or evidence.saved
+    first, second = evidence.saved, evidence.other or evidence.saved
     if _has_grown(evidence):
         return (
             f"Switch off any cache that grows inside {call}, as with `use_cache=False`, or update it "
@@ -39,12 +39,12 @@ def advise_recompute_mismatch(example: Example) -> str:
 
 
 def _has_grown(evidence: Evidence) -> bool:
-    before, after = evidence.tensor and evidence.tensor.shape, evidence.twin_shape
-    if not (before and after and evidence.twin and len(before) == len(after)):
+    before, after = evidence.tensor and evidence.tensor.shape, evidence.recomputed_shape
+    if not (before and after and evidence.other and len(before) == len(after)):
         return False
     # Where a layer is skipped, the next one's input and weight are compared with each other.
     in_place = (
-        evidence.saved.stack[-1:] == evidence.twin.stack[-1:] and evidence.saved.module_type != "Linear"
+        evidence.saved.stack[-1:] == evidence.other.stack[-1:] and evidence.saved.module_type != "Linear"
     )
     grown = sorted(new - old for old, new in zip(before, after, strict=True))
     return in_place and grown[0] >= 0 and grown[-1] > 0
@@ -69,7 +69,7 @@ def advise_shared_gradient(example: Example) -> str:
 
 def where_to_look(evidence: Evidence) -> str:
     if evidence.intact is None or evidence.noticed is None:
-        return "Its line is hunted when it happens again, so record a few more steps."
+        return "Its line is searched for when it happens again, so record a few more steps."
     intact, noticed = (at(locate(moment.stack)) for moment in (evidence.intact, evidence.noticed))
     return (
         f"The values were intact{intact} and had changed{noticed}; a debugger, coverage or another thread "

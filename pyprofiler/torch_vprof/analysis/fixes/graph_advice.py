@@ -66,13 +66,15 @@ def _in_checkpoint_backward(example: Example) -> bool:
 
 def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     evidence, saved = finding.example.evidence, finding.saved
-    other = locate(evidence.twin.stack) if evidence.twin and evidence.refused == "two_checkpoints" else saved
+    other = (
+        locate(evidence.other.stack) if evidence.other and evidence.refused == "two_checkpoints" else saved
+    )
     why = "The reentrant kind runs a backward pass of its own, " + (
         "and DDP takes a parameter's gradient from the first pass that reaches it."
         if evidence.refused
         else "so it cannot serve `autograd.grad` or `backward(inputs=...)`."
     )
-    if evidence.refused and not (evidence.twin and evidence.twin.stack):
+    if evidence.refused and not (evidence.other and evidence.other.stack):
         why += " `find_unused_parameters=True` cannot see into it, and counts its parameters as unused."
     if not any(runs(frame, torch_facts.CHECKPOINT) for frame in evidence.saved.stack):
         yield Remedy(f"Replace the Function{at(saved)} by `checkpoint(..., use_reentrant=False)`", why)

@@ -49,7 +49,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
             if evidence.intact and evidence.noticed
             else None
         ),
-        "twin": _side(twin, locate(twin.stack)) if (twin := evidence.twin) and twin.stack else None,
+        "twin": _side(other, locate(other.stack)) if (other := evidence.other) and other.stack else None,
         "different_streams": example.streams is not None,
         "advice": advise(finding),
         "fix": _fix(finding),

@@ -65,10 +65,9 @@ def _mismatch_headline(evidence: Evidence) -> str:
 def _mismatch_note(finding: Finding) -> str:
     evidence = finding.example.evidence
     before = evidence.tensor.shape if evidence.tensor else None
-    if evidence.differs == "shape" and before is not None and evidence.twin_shape not in (None, before):
-        return (
-            f"Its shape was {list(before)} in the forward, and {list(evidence.twin_shape or ())} in backward."
-        )
+    if evidence.differs == "shape" and before is not None and evidence.recomputed_shape not in (None, before):
+        after = evidence.recomputed_shape or ()
+        return f"Its shape was {list(before)} in the forward, and {list(after)} in backward."
     return _SAMPLED if evidence.differs == "values" else ""
 
 

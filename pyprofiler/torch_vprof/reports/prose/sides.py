@@ -56,9 +56,9 @@ def save_and_checkpoint(finding: Finding) -> list[Side]:
     if compares_outputs(evidence):
         return [_side("forward", finding.saved, "the checkpoint"), _side("backward", finding.example.read)]
     sides = [_side("saved", finding.saved, "the first save that differs")]
-    if evidence.twin and evidence.differs == "place":
-        module = f"in {name_modules((evidence.twin.module,))}" if evidence.twin.module else ""
-        sides.append(_side("instead", locate(evidence.twin.stack), module))
+    if evidence.other and evidence.differs == "place":
+        module = f"in {name_modules((evidence.other.module,))}" if evidence.other.module else ""
+        sides.append(_side("instead", locate(evidence.other.stack), module))
     return [*sides, _side("inside", finding.write, "the checkpoint")]
 
 
@@ -74,13 +74,13 @@ def save_and_two_backwards(finding: Finding) -> list[Side]:
 def checkpoint_and_backward(finding: Finding) -> list[Side]:
     evidence = finding.example.evidence
     sides = [_side("forward", finding.saved, "the checkpoint", _in(finding.saved_modules))]
-    if evidence.twin and evidence.twin.stack:
+    if evidence.other and evidence.other.stack:
         how = (
             "this checkpoint"
             if evidence.refused == "two_checkpoints"
             else "this call, outside any checkpoint,"
         )
-        sides.append(_side("also", locate(evidence.twin.stack), f"{how} reached the parameter too"))
+        sides.append(_side("also", locate(evidence.other.stack), f"{how} reached the parameter too"))
     return [*sides, _side("backward", finding.write)]
 
 

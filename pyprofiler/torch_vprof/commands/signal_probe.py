@@ -24,11 +24,11 @@ while True:
 _NUDGE_SECONDS = 0.2
 
 
-class Witness:
+class SignalProbe:
     """Start one with every signal blocked. `prepare` runs in the new process."""
 
     def __init__(self, command: list[str], prepare: Callable[[], None]) -> None:
-        # `pkill -f` must hit a witness just when it hits the command. So the command's words are on its
+        # `pkill -f` must hit a probe just when it hits the command. So the command's words are on its
         # command line, and nothing of ours is: neither the program nor the path of our environment.
         self._process = subprocess.Popen(
             [os.path.realpath(sys.executable), "-I", "-S", "-", *command],
@@ -53,9 +53,9 @@ class Witness:
         self._process.send_signal(signal.SIGRTMAX)
         while self.alive and 0 not in heard:
             if wait_to_read([self.fileno()], _NUDGE_SECONDS):
-                news = os.read(self.fileno(), 4096)
-                self.alive = bool(news)
-                heard += news
+                chunk = os.read(self.fileno(), 4096)
+                self.alive = bool(chunk)
+                heard += chunk
             else:
                 self._process.send_signal(signal.SIGCONT)  # a SIGSTOP may have hit it
         return [number for number in heard if number]

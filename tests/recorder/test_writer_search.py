@@ -1,4 +1,4 @@
-"""The hunt names a raw writer's line, or says between which two it lies. It never names another."""
+"""The search names a raw writer's line, or says between which two it lies. It never names another."""
 
 import ctypes
 import sys
