@@ -5,13 +5,21 @@ import socketserver
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 from contextlib import contextmanager
 from functools import cache
 
 from support import warm
-from support.processes import run, vprof
+from support.processes import run, script, vprof
 
+HEADER = "import torch\nfrom torch import nn\nfrom torch.utils.checkpoint import checkpoint\n"
+RESIDUAL = """
+    layer = nn.Linear(4, 4)
+    x = torch.randn(3, 4)
+    x += layer(x)
+    x.square().sum().backward()
+"""
 _CLIENT = """
 import json, os, socket, sys
 with socket.socket(socket.AF_UNIX) as server:
@@ -21,6 +29,10 @@ with socket.socket(socket.AF_UNIX) as server:
 print(output)
 sys.exit(status)
 """
+
+
+def program(folder, *parts, name="train.py"):
+    return script(folder, HEADER + "".join(map(textwrap.dedent, parts)), name)
 
 
 @contextmanager
