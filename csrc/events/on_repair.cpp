@@ -242,7 +242,7 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
   // Most fetches find the checkpoint recomputed already.
   if (checkpoint_ != nullptr && thread_.recomputation->size() != 0) {
     std::lock_guard lock(checkpoint_->mutex);
-    checkpoint_->restored = is_sound ? std::move(restored_) : Checkpoint::Restored();
+    checkpoint_->restored = is_sound ? std::move(restored_) : Regions();
   }
   std::for_each(entries.rbegin(), entries.rend(), [](Entry& entry) { shielded([&] { entry.swap->end(); }); });
   std::exception_ptr refusal;

@@ -64,7 +64,7 @@ class Restoration {
   std::optional<at::CallbackHandle> watch_;
   bool serves_function_ = false;
   bool can_end_in_time_ = true;
-  Checkpoint::Restored gradients_, restored_;
+  Regions gradients_, restored_;
   std::list<Entry> entries_;
 };
 

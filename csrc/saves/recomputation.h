@@ -14,6 +14,9 @@
 
 namespace vprof {
 
+// Parts of storages. The pointers are only ever compared.
+using Regions = std::vector<std::pair<const c10::StorageImpl*, TensorLayout>>;
+
 // One call of a checkpointed function.
 struct Checkpoint {
   Mutex mutex;
@@ -27,9 +30,7 @@ struct Checkpoint {
   // With `repair`. Parameters get guards for as long as `waiting` lives; see checkpoints.h.
   std::shared_ptr<Save> waiting;
   std::atomic<uint64_t> last_serial{0};  // of its saves
-  // What had its old values in the latest recomputation. The storages are only ever compared.
-  using Restored = std::vector<std::pair<const c10::StorageImpl*, TensorLayout>>;
-  Restored restored;
+  Regions restored;                      // what had its old values in the latest recomputation
 
   uint64_t first_serial() const { return waiting ? waiting->serial : UINT64_MAX; }
   // These take the mutex.

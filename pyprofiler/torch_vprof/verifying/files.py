@@ -34,12 +34,13 @@ class Files:
 
     def survey(self, frames: Iterable[Frame]) -> None:
         """Read the files around the program, whose code may use an edited function in another way."""
-        folders = {os.path.dirname(self.path(frame)) for frame in frames}
-        for folder, pattern in product({os.getcwd(), *folders}, ("*.py", "*/*.py", "*/*/*.py")):
-            for path in map(os.path.realpath, glob.glob(os.path.join(glob.escape(folder), pattern))):
-                with suppress(OSError):
-                    if os.path.isfile(path) and not path_in_package(path):
-                        self._project[path] = Path(path).read_text(errors="replace")
+        folders = {os.getcwd(), *(os.path.dirname(self.path(frame)) for frame in frames)}
+        patterns = product(map(glob.escape, folders), ("*.py", "*/*.py", "*/*/*.py"))
+        paths = {os.path.realpath(path) for parts in patterns for path in glob.glob(os.path.join(*parts))}
+        for path in sorted(paths):
+            with suppress(OSError):
+                if os.path.isfile(path) and not path_in_package(path):
+                    self._project[path] = Path(path).read_text(errors="replace")
 
     def path(self, frame: Frame) -> str:
         is_copy = frame.file.startswith(self._copies)

@@ -7,7 +7,7 @@ cannot be read off the source is a risk, so a name that is missing from `_NEW` o
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from torch_vprof import torch_facts
@@ -72,7 +72,11 @@ class Safety:
             and source.holds(frame)
         ):
             self._saver = source.running(frame)
-        self._text = "".join(source.lines) + source.others
+
+    @cached_property
+    def _text(self) -> str:
+        """The whole project, which few edits need."""
+        return "".join(self._source.lines) + self._source.others
 
     def of_operand_copy(self, operation: ast.AST, operand: ast.expr) -> str:
         text = ast.unparse(operand)
