@@ -2,20 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/open_traces.h"
-#include "events/on_fork.h"
-#include "events/on_repair.h"
-#include "evidence/graph_errors.h"
-#include "evidence/pending.h"
-#include "evidence/refusals.h"
-#include "evidence/unreported.h"
+#include "evidence/checks.h"
 #include "hooks/hooks.h"
-#include "origins/model_search.h"
-#include "origins/protected_tensors.h"
-#include "origins/sites.h"
-#include "saves/audit.h"
-#include "saves/checkpoints.h"
-#include "saves/repair.h"
 
 namespace vprof {
 namespace {
@@ -24,56 +12,50 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
              py::handle facts) {
   auto phrase = [&](const char* name) { return facts.attr(name).cast<std::string>(); };
   auto text_of = [](py::handle fact) { return fact.attr("text").cast<std::string>(); };
-  error_phrases = {phrase("FREED_GRAPH_ERROR"),
-                   phrase("REENTRANT_GRAD_ERROR"),
-                   text_of(facts.attr("CHECKPOINT_ERROR")),
-                   phrase("LEAF_WRITE_ERROR"),
-                   phrase("LEAF_VIEW_WRITE_ERROR"),
-                   phrase("VIEW_WRITE_ERROR"),
-                   text_of(facts.attr("READY_TWICE_ERROR")),
-                   {}};
+  tracker.checks().phrases = {phrase("FREED_GRAPH_ERROR"),
+                              phrase("REENTRANT_GRAD_ERROR"),
+                              text_of(facts.attr("CHECKPOINT_ERROR")),
+                              phrase("LEAF_WRITE_ERROR"),
+                              phrase("LEAF_VIEW_WRITE_ERROR"),
+                              phrase("VIEW_WRITE_ERROR"),
+                              text_of(facts.attr("READY_TWICE_ERROR")),
+                              {}};
   for (const py::handle fact : facts.attr("FREED_STORAGE_ERRORS")) {
-    error_phrases.freed_storage.push_back(text_of(fact));
+    tracker.checks().phrases.freed_storage.push_back(text_of(fact));
   }
   python_calls::connect(std::move(callbacks));
-  set_model_types(module_type.ptr(), parameter_type.ptr());
-  g.module_call = module_call.inc_ref().ptr();
-  handle_forks();
+  tracker.origins().models.set_types(module_type.ptr(), parameter_type.ptr());
+  tracker.module_call = module_call.inc_ref().ptr();
+  tracker.handle_forks();
   hook_autograd();
   hook_dispatcher();
-  on_new_site = [] {
+  tracker.origins().sites.on_new_site = [] {
     hook_autograd();
     hook_dispatcher();
   };
 }
 
 std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
-  renew_searches();
-  if (!recording()) {
-    copy_policy.renew();
-    restart_audits();
-    forget_repaired_sites();
-    forget_swaps();
-    checkpoint_ended(std::nullopt);  // graphs left over from another recording should cost this one no copies
-  }
-  return std::make_shared<Trace>(g.lock, max_bytes);
+  tracker.origins().models.renew_budget();
+  recording() ? void() : tracker.reset();
+  return tracker.make_trace(max_bytes);
 }
 
 void record_to(std::vector<std::shared_ptr<Trace>> traces, py::handle options) {
   if (!traces.empty()) {
     hook_autograd();
-    recording() ? void() : forget_protected();  // their addresses may have been reused unseen
-    set_repairing(options.attr("repair").cast<bool>());
+    recording() ? void() : tracker.origins().reset();  // also where a trace is taken up again
+    tracker.values().repairs.set_on(options.attr("repair").cast<bool>());
   }
   // Audits are on by default only where they have passed on real hardware.
   const auto audit = options.attr("audit").cast<std::optional<bool>>();
-  g.options = {.nan = options.attr("nan").cast<bool>(),
-               .deep = options.attr("deep").cast<bool>(),
-               .audit_cpu = audit.value_or(true),
-               .audit_devices = audit.value_or(false)};
-  strict = options.attr("strict").cast<bool>();
-  set_longest_audit_gap(options.attr("audit_interval").cast<uint64_t>());
-  set_traces(std::move(traces));
+  tracker.options = {.nan = options.attr("nan").cast<bool>(),
+                     .deep = options.attr("deep").cast<bool>(),
+                     .audit_cpu = audit.value_or(true),
+                     .audit_devices = audit.value_or(false),
+                     .strict = options.attr("strict").cast<bool>()};
+  tracker.values().audits.set_longest_gap(options.attr("audit_interval").cast<uint64_t>());
+  tracker.traces().set(std::move(traces));
 }
 
 }  // namespace
@@ -105,31 +87,33 @@ PYBIND11_MODULE(_vprof, module) {
       .def("now", [](Trace& trace) { return trace.elapsed(this_thread().clock.now()); })
       .def("mute",
            [](Trace& trace, uint32_t record, double up_to) {
-             std::lock_guard lock(g.lock);
+             const Locked lock;
              trace.mute(record, up_to);
            })
       .def("unmute_all",
            [](Trace& trace) {
-             std::lock_guard lock(g.lock);
+             const Locked lock;
              trace.unmute_all();
            })
       .def("mark_step", [](Trace& trace) {
-        std::lock_guard lock(g.lock);
+        const Locked lock;
         trace.mark_step();
       });
 
   module.def("install", &install);
   module.def("record_to", &record_to);
   module.def(
-      "collect_comparisons", [](bool wait) { shielded([&] { collect_comparisons(wait); }); }, WithoutGil());
-  module.def(
-      "note_uncaught_error", [](const std::string& text) { shielded([&] { on_uncaught_error(text); }); },
+      "collect_comparisons", [](bool wait) { shielded([&] { tracker.values().collect_results(wait); }); },
       WithoutGil());
-  module.def("give_up_comparisons", &give_up_comparisons);
-  module.def("report_evidence", [](bool may_raise) { report_evidence(nullptr, may_raise); });
-  module.def("set_copy_budget", [](int64_t bytes) { copy_policy.set_byte_budget(bytes); });
-  module.def("set_repair_budget", [](int64_t bytes) { copy_policy.set_backup_budget(bytes); });
-  module.def("set_may_become_rank", [](bool may) { g.may_become_rank = may; });
+  module.def(
+      "note_uncaught_error",
+      [](const std::string& text) { shielded([&] { tracker.checks().on_uncaught_error(text); }); },
+      WithoutGil());
+  module.def("give_up_comparisons", [] { tracker.values().give_up_results(); });
+  module.def("report_evidence", [](bool may_raise) { tracker.checks().report_evidence(nullptr, may_raise); });
+  module.def("set_copy_budget", [](int64_t bytes) { tracker.values().budget.most_bytes = bytes; });
+  module.def("set_repair_budget", [](int64_t bytes) { tracker.values().budget.most_backup_bytes = bytes; });
+  module.def("set_may_become_rank", [](bool may) { tracker.may_become_rank = may; });
   module.def("without_collection", &python_calls::without_collection);
   module.def("disconnect", &python_calls::disconnect);
 }

@@ -29,4 +29,12 @@ at::Tensor shared(const c10::TensorImpl& tensor);
 // The values and indices of a sparse tensor. Empty for any other.
 std::vector<at::Tensor> sparse_parts(const at::Tensor& tensor);
 
+inline int64_t sparse_bytes(const at::Tensor& tensor) {
+  int64_t bytes = 0;
+  for (const at::Tensor& part : sparse_parts(tensor)) {
+    bytes += static_cast<int64_t>(part.nbytes());
+  }
+  return bytes;
+}
+
 }  // namespace vprof::compat

@@ -1,7 +1,7 @@
 // A backward pass: one call of the autograd engine. A reentrant checkpoint nests one pass in another.
 #pragma once
 
-#include "core/state.h"
+#include "core/tracker.h"
 
 namespace vprof {
 
@@ -13,7 +13,7 @@ struct PassOutcome {
   std::atomic<bool> conflicted{false};
   std::atomic<bool> explained{false};     // its error has evidence already
   std::atomic<bool> searched{false};      // names were looked for
-  std::atomic<bool> has_reported{false};  // it has had its turn to report; see evidence/unreported.h
+  std::atomic<bool> has_reported{false};  // it has had its turn to report; see evidence/unreported.cpp
   std::atomic<bool> nan_seen{false};
   std::atomic<int64_t> gradient_looks_left{0};  // see evidence/shared_gradients.h
   std::atomic<const SavedVariable*> raised_at{nullptr};
@@ -38,22 +38,9 @@ struct Pass : std::enable_shared_from_this<Pass> {
   std::optional<Moment> checkpoint;  // the call of the reentrant checkpoint that started this pass
   std::shared_ptr<PassOutcome> outcome;
   Pass* previous_own = nullptr;
-  int task =
-      -1;  // the engine's id for it, known once another thread has run one of its nodes. Under the lock.
+  // The engine's id for it, known once another thread has run one of its nodes. Under the lock.
+  int task = -1;
 };
-
-// Under the lock, oldest first.
-extern std::vector<std::shared_ptr<Pass>>& running_passes;
-
-// Whether no other thread's backward call is running. Needs the lock, under which a pass begins.
-bool runs_alone(const Pass& pass);
-
-// The backward call whose final callbacks this thread of the engine is running, outside any node. Takes the
-// lock.
-VPROF_RARE Site* site_of_finishing_pass();
-
-// The traces that the running pass reports to, with its step in each. Takes the lock.
-TraceSteps current_steps(const ThreadState& thread);
 
 // Notes the node that this thread is running, for as long as it runs.
 class NodeScope {

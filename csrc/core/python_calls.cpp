@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <thread>
 
-#include "core/state.h"
+#include "core/tracker.h"
 
 namespace vprof::python_calls {
 namespace {

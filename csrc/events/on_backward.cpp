@@ -1,22 +1,10 @@
-#include "events/on_backward.h"
-
-#include "core/open_traces.h"
 #include "events/on_function.h"
-#include "evidence/pending.h"
-#include "evidence/unreported.h"
-#include "origins/sites.h"
-#include "saves/audit.h"
-#include "saves/checkpoints.h"
-#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
 
-std::atomic<uint32_t> last_pass_id{0};
-
-// Needs the lock.
-void log_pass(Trace* trace, EventKind kind, const Pass& pass, uint64_t time, uint8_t flags) {
-  if (trace != nullptr) {
+void log_pass(const Locked& lock, EventKind kind, const Pass& pass, uint64_t time, uint8_t flags) {
+  if (Trace* trace = tracker.event_trace(lock)) {
     trace->append({.time = time,
                    .site = trace->id_of(pass.call.site.get()),
                    .aux = pass.call.thread,
@@ -33,37 +21,36 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots,
   if (thread.depth > 0 || roots.empty()) {
     return nullptr;
   }
-  open_files(true);
-  check_watched_saves(thread);
+  tracker.traces().open_files(true);
+  tracker.values().writer_search.check(thread);
   if (thread.python != nullptr) {
     thread.python->on_nested_pass(roots, gradients);
   }
   auto pass = std::make_shared<Pass>();
-  pass->id = ++last_pass_id;
   pass->call = {.site = current_site(thread), .thread = thread.number, .time = thread.clock.now()};
   pass->frame = top_frame(thread);
   pass->first_root = roots[0].function.get();
-  pass->older_saves = g.last_serial;
+  pass->older_saves = tracker.last_serial;
   pass->is_step = torch::autograd::get_current_graph_task_id() == -1 && !compat::is_tracing();
   if (thread.pass != nullptr) {
     pass->outer = thread.pass->shared_from_this();
     pass->checkpoint = thread.checkpoint ? std::optional(thread.checkpoint->moment()) : std::nullopt;
   }
   if (pass->is_step) {
-    copy_policy.note_step();
+    tracker.values().budget.begin_step();
   }
   pass->outcome = pass->outer ? pass->outer->outcome : std::make_shared<PassOutcome>();
-  std::lock_guard lock(g.lock);
+  const Locked lock;
   if (!pass->outer) {
-    for (const auto& trace : recorded_traces) {
+    for (const auto& trace : tracker.traces().all(lock)) {
       pass->outcome->steps.emplace_back(trace, trace->step());
       if (pass->is_step) {
         trace->begin_pass();
       }
     }
   }
-  log_pass(g.event_trace, EventKind::Backward, *pass, pass->call.time, 0);
-  running_passes.push_back(pass);
+  log_pass(lock, EventKind::Backward, *pass, pass->call.time, 0);
+  tracker.traces().add_pass(lock, pass);
   pass->previous_own = std::exchange(thread.own_pass, pass.get());
   return pass;
 }
@@ -72,18 +59,17 @@ void end_pass(Pass& pass, bool raised) {
   this_thread().own_pass = pass.previous_own;
   const uint64_t time = this_thread().clock.now();
   {
-    ReplayedStorages dropped;
-    std::lock_guard lock(g.lock);
-    std::erase_if(running_passes, [&](const auto& running) { return running.get() == &pass; });
-    if (running_passes.empty()) {
-      dropped = forget_replayed();
+    Checkpoints::Replayed dropped;
+    const Locked lock;
+    if (!tracker.traces().remove_pass(lock, pass)) {
+      dropped = tracker.saves().checkpoints.forget_replayed(lock);
     }
-    log_pass(g.event_trace, EventKind::BackwardEnd, pass, time, raised ? kRaised : 0);
+    log_pass(lock, EventKind::BackwardEnd, pass, time, raised ? kRaised : 0);
     if (pass.outer) {
       return;
     }
     if (pass.is_step) {
-      copy_policy.end_step();
+      tracker.values().budget.end_step(lock);
     }
     for (const auto& [trace, step] : pass.outcome->steps) {
       if (pass.is_step) {
@@ -94,24 +80,13 @@ void end_pass(Pass& pass, bool raised) {
       }
     }
   }
-  trim_parameter_guards();
-  collect_comparisons(/*wait=*/strict && pass.is_step && !raised);
+  tracker.saves().checkpoints.trim_watches();
+  tracker.values().collect_results(/*wait=*/options().strict && pass.is_step && !raised);
   if (pass.is_step) {
-    end_audit_step();
+    tracker.values().writer_search.end_step();
+    tracker.values().audits.end_step();
   }
-  flush_traces(raised ? Urgency::High : Urgency::Routine);
-}
-
-std::shared_ptr<Pass> borrow_pass(const GraphTask& task) {
-  std::lock_guard lock(g.lock);
-  for (auto pass = running_passes.rbegin(); pass != running_passes.rend(); ++pass) {
-    if ((*pass)->first_root == compat::first_root(task)) {
-      (*pass)->task = torch::autograd::get_current_graph_task_id();
-      this_thread().runs_for_others = true;
-      return *pass;
-    }
-  }
-  return nullptr;
+  tracker.traces().flush(raised ? Urgency::High : Urgency::Routine);
 }
 
 }  // namespace vprof

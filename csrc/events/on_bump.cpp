@@ -1,26 +1,11 @@
-#include "events/on_bump.h"
 
-#include <algorithm>
-
-#include "core/open_traces.h"
-#include "events/on_graph_write.h"
-#include "origins/compiled_graphs.h"
-#include "origins/sites.h"
-#include "saves/event_log.h"
-#include "saves/freed_nodes.h"
-#include "saves/repair.h"
-#include "saves/swap.h"
+#include "events/on_write.h"
 
 namespace vprof {
 namespace {
 
 bool makes_node(const c10::TensorImpl& tensor) {
   return compat::is_differentiable_view(tensor) && c10::GradMode::is_enabled();
-}
-
-bool has_saves(const void* counter) {
-  std::lock_guard lock(g.lock);
-  return saves_by_counter.contains(counter);
 }
 
 // The fast path, for the bump that follows a plain write to a tensor that nothing has saved. Where it returns
@@ -35,16 +20,17 @@ bool log_plain_bump(ThreadState& thread, const c10::TensorImpl& tensor, const vo
   const CurrentStack stack(thread);
   const DeviceStream device_stream = device_stream_of(tensor, storage);
   const uint64_t time = thread.clock.now();
-  std::unique_lock lock(g.lock);
-  Site* site = stack.site();
-  Trace* trace = g.event_trace;
+  Locked lock;
+  Site* site = stack.site(lock);
+  Trace* trace = tracker.event_trace(lock);
   if (trace == nullptr || site == nullptr || (site->flags & kCallsWait) ||
-      (g.indexed.load(std::memory_order_relaxed) != 0 && saves_by_counter.contains(counter))) [[unlikely]] {
+      (tracker.indexed.load(std::memory_order_relaxed) != 0 && tracker.saves().has_counter(lock, counter)))
+      [[unlikely]] {
     return false;
   }
   thread.last_counters[0] = nullptr;
-  log_write(*trace, {site, op, device_stream, thread.number, time, compat::version_of(tensor), true}, tensor,
-            storage, find_name(storage, tensor));
+  log_write(lock, *trace, {site, op, device_stream, thread.number, time, compat::version_of(tensor), true},
+            tensor, storage, tracker.origins().names.find(lock, storage, tensor));
   end_log(lock, trace);
   return true;
 }
@@ -68,7 +54,7 @@ bool log_plain_bump(ThreadState& thread, const c10::TensorImpl& tensor, const vo
   Op* op = seen || wrapped ? thread.last_op : nullptr;
   Moment write = write_moment(thread, site_if_recording(thread), op, tensor, time);
   if (makes_node(tensor)) {
-    note_view_write(write);
+    tracker.saves().freed_nodes.note_view_write(write);
   }
   if (!seen && in_compiled_graph(write.site.get())) {
     on_graph_write(write, tensor);
@@ -80,22 +66,25 @@ bool log_plain_bump(ThreadState& thread, const c10::TensorImpl& tensor, const vo
 
 void record_bump(Moment write, const c10::TensorImpl& tensor, uint32_t version_before, bool seen) {
   // A bump of its own may announce a kernel's write.
-  if (any_swaps.load(std::memory_order_relaxed) && end_swaps_for_write(tensor)) [[unlikely]] {
+  if (tracker.values().repairs.has_swaps() && tracker.values().repairs.end_swaps_for_write(tensor))
+      [[unlikely]] {
     return;
   }
   write.version = compat::version_of(tensor);
-  if (in_compiled_graph(write.site.get()) && has_saves(compat::counter_of(tensor))) [[unlikely]] {
-    add_line_of_write(write, tensor, /*by_version=*/true);
+  if (in_compiled_graph(write.site.get()) &&
+      tracker.saves().has_counter(Locked(), compat::counter_of(tensor))) [[unlikely]] {
+    tracker.origins().graphs.add_line_of_write(write, tensor, /*by_version=*/true);
   }
   if (repairing()) [[unlikely]] {
     account_for_bump(tensor, write, version_before, seen);
   }
   HitHistories hits;
-  with_log([&](Trace* trace) {
+  with_log([&](const Locked& lock, Trace* trace) {
     if (trace != nullptr) {
-      log_write(*trace, write, tensor, false);
+      log_write(lock, *trace, write, tensor, false);
     }
-    saves_by_counter.for_each(compat::counter_of(tensor), [&](Save& save) { hits.add(trace, save, write); });
+    tracker.saves().for_each_sharing(lock, compat::counter_of(tensor),
+                                     [&](Save& save) { hits.add(lock, save, write); });
   });
   for (const auto& history : hits.all) {
     history->bumped(write, version_before, seen && plain_storage(tensor));

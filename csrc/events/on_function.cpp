@@ -1,19 +1,5 @@
+
 #include "events/on_function.h"
-
-#include <set>
-
-#include "core/blind_spots.h"
-#include "events/on_graph_write.h"
-#include "evidence/mismatch.h"
-#include "evidence/silent.h"
-#include "origins/functions.h"
-#include "origins/model_search.h"
-#include "origins/protected_tensors.h"
-#include "origins/sites.h"
-#include "origins/wrappers.h"
-#include "saves/audit.h"
-#include "saves/checkpoints.h"
-#include "saves/writer_search.h"
 
 namespace vprof {
 
@@ -30,27 +16,9 @@ struct FunctionCall {
   std::vector<OverwrittenInput> overwritten;               // of a compiled graph
 };
 
-std::atomic<const std::type_info*> python_node_type{nullptr};
-
 namespace {
 
 constexpr Py_ssize_t kLongestStash = 64;
-
-// By `ctx`. Under g.lock.
-auto& function_calls = *new std::unordered_map<const PyObject*, std::shared_ptr<FunctionCall>>;
-
-void forget_function_call(const PyObject* context) {
-  std::unique_lock lock(g.lock);
-  const auto dead = function_calls.extract(context);
-  lock.unlock();  // the record's death takes the lock
-}
-
-// Needs the GIL.
-void keep_function_call(PyObject* context, std::shared_ptr<FunctionCall> call) {
-  when_dead(context, forget_function_call);
-  std::lock_guard lock(g.lock);
-  function_calls[context].swap(call);
-}
 
 // The plain tensors in an attribute of `ctx`, which may be a list or a tuple. Needs the GIL.
 std::vector<at::Tensor> stashed_in(PyObject* context, const std::string& attribute) {
@@ -103,8 +71,8 @@ void follow_stash(FunctionCall& call, PyObject* context, const FunctionFacts& fa
   for (const std::string& attribute : read) {
     is_blind |= is_dict_with_tensor(context, attribute);
     for (const at::Tensor& tensor : stashed_in(context, attribute)) {
-      call.stash.push_back({attribute, make_standalone_save(tensor.unsafeGetTensorImpl(), site)});
-      audit_save(*call.stash.back().save, *tensor.unsafeGetTensorImpl());
+      call.stash.push_back({attribute, tracker.values().watch(*tensor.unsafeGetTensorImpl(), site)});
+      tracker.values().audits.audit(*call.stash.back().save, *tensor.unsafeGetTensorImpl());
     }
   }
   for (const std::string& attribute : facts.maybe_read) {
@@ -172,8 +140,8 @@ struct AfterHooks final : compat::OwnPostHook {
 // can be in that node. Returns whether the hook is there.
 template <typename Own, typename Hooks>
 bool add_hook(Hooks& hooks, const Pass& pass, bool is_first = false) {
-  std::lock_guard lock(g.lock);
-  if (!runs_alone(pass)) {
+  const Locked lock;
+  if (!tracker.traces().runs_alone(lock, pass)) {
     return false;
   }
   std::erase_if(hooks, [](const auto& hook) { return dynamic_cast<Own*>(hook.get()) != nullptr; });
@@ -189,22 +157,24 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
   if (context == nullptr || compat::is_tracing()) {
     return;
   }
-  python_node_type.store(&typeid(node), std::memory_order_relaxed);
+  tracker.python_node_type.store(&typeid(node), std::memory_order_relaxed);
   const SitePtr site = current_site(thread);
   for (const auto& output : outputs) {
-    output && output->defined() ? note_function_output(*output->unsafeGetTensorImpl(), node, site) : void();
+    output && output->defined()
+        ? tracker.origins().protected_tensors.note_function_output(*output->unsafeGetTensorImpl(), node, site)
+        : void();
   }
   const bool is_new = site && !site->has_saved;
   if (is_new) {
-    note_path(*site);
+    tracker.values().audits.note_path(*site);
   }
-  const bool audited = g.auditing && (is_audited() || repairing());
+  const bool audited = tracker.auditing && (tracker.values().audits.is_due() || repairing());
   python_calls::Gil gil;
   const auto facts = gil && site ? facts_of_function(context, /*learn=*/audited || options().deep) : nullptr;
   if (auto inputs = gil ? on_graph_end(site.get()) : std::vector<OverwrittenInput>(); !inputs.empty()) {
     auto call = std::make_shared<FunctionCall>();
     call->overwritten = std::move(inputs);
-    return keep_function_call(context, std::move(call));
+    return void(tracker.origins().objects.attach(context, call));
   }
   if (!facts) {
     return;
@@ -213,18 +183,18 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
   const bool is_torchs = site->flags & kReentrantCheckpoint;
   if (!is_torchs && (facts->repeats_forward || facts->nests_passes)) {
     if (is_new) {
-      search_for_parameters();
+      tracker.origins().models.search_for_parameters();
     }
-    call->waiting = make_waiting_save(site.get());
+    call->waiting = tracker.saves().checkpoints.make_waiting_save(site.get());
   }
-  if (audited || wants_writer_search() || options().deep) {
+  if (audited || tracker.values().writer_search.is_wanted() || options().deep) {
     follow_stash(*call, context, *facts, site.get());
   }
   if (audited && (is_torchs || facts->repeats_forward)) {
     sample_outputs(*call, node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
   }
   if (call->waiting || !call->stash.empty() || !call->outputs.empty()) {
-    keep_function_call(context, std::move(call));
+    tracker.origins().objects.attach(context, call);
   }
 }
 
@@ -237,19 +207,14 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
     add_hook<AfterHooks>(node.post_hooks(), *thread.pass);
   }
   // The program's own hooks on the node are to see the new values.
-  if (context_ != nullptr && repairing() && Backup::bytes_held() != 0) {
+  if (context_ != nullptr && repairing() && tracker.values().budget.bytes_held(Use::Backup) != 0) {
     restores_ = add_hook<BeforeBackward>(node.pre_hooks(), *thread.pass) &&
                 add_hook<AfterBackward>(node.post_hooks(), *thread.pass, /*is_first=*/true);
     if (!restores_) {
       restoration_.emplace(thread, nullptr).restore_saves(inputs, /*can_end_in_time=*/false);
     }
   }
-  if (context_ != nullptr) {
-    std::lock_guard lock(g.lock);
-    if (const auto known = function_calls.find(context_); known != function_calls.end()) {
-      call_ = known->second;
-    }
-  }
+  call_ = context_ ? tracker.origins().objects.attached<FunctionCall>(context_) : nullptr;
   if (call_) {
     thread.checkpoint = call_->waiting.get();
     check_stash();
@@ -274,8 +239,8 @@ void PythonNodeRun::check_stash() {
     if (same != now.end()) {
       check_for_silent_change(thread_, nullptr, *save, *same,
                               [&, &attribute = attribute](Evidence& evidence) {
-                                evidence.stashed = true;
-                                evidence.attribute = attribute;
+                                evidence.add_flag("stashed");
+                                evidence.add_text("attribute", attribute);
                               });
     }
     save->consumed = true;
@@ -346,7 +311,7 @@ void PythonNodeRun::finish() {
   restoration_.reset();
   shared_.check(/*results_are_out=*/thread_.node->num_outputs() != 0);
   if (call_ && !thread_.keep_graph) {
-    forget_function_call(context_);
+    tracker.origins().objects.detach(context_);
   }
 }
 

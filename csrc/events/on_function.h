@@ -2,6 +2,7 @@
 // know.
 #pragma once
 
+#include "events/events.h"
 #include "events/on_repair.h"
 #include "evidence/shared_gradients.h"
 
@@ -9,14 +10,11 @@ namespace vprof {
 
 struct FunctionCall;
 
-// The type of a Python Function's node, once one has been made while recording.
-extern std::atomic<const std::type_info*> python_node_type;
-
 // A Function's forward has returned these outputs. Needs the GIL if the node is Python's.
 void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>>& outputs);
 
 inline bool runs_python(Node& node) {
-  return &typeid(node) == python_node_type.load(std::memory_order_relaxed) ||
+  return &typeid(node) == tracker.python_node_type.load(std::memory_order_relaxed) ||
          !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
          (node.num_outputs() != 0 && !std::ranges::all_of(node.post_hooks(), compat::is_own));
 }

@@ -1,11 +1,12 @@
-#include "events/on_graph_write.h"
+// The writes of a compiled graph to its inputs. Inductor's kernels bypass the dispatcher, so all that shows
+// of such a write is a bump, which the graph makes for each of these inputs before it runs.
+//
+// A graph makes its saves after it has run. Where one of its operations saves an input and a later one writes
+// to that through `.data`, backward gets the new values, as it would without compiling, but no save is ever
+// overwritten. So for such a graph the input is watched, from the bump to the end of
+// the graph. A change is reported if the graph's backward runs.
 
-#include <map>
-
-#include "core/blind_spots.h"
-#include "core/open_traces.h"
-#include "origins/compiled_graphs.h"
-#include "saves/event_log.h"
+#include "events/on_write.h"
 
 namespace vprof {
 namespace {
@@ -19,11 +20,11 @@ struct FollowedInput {
 thread_local std::map<std::pair<uintptr_t, size_t>, FollowedInput> followed_inputs;
 
 void follow_if_saved(const Site* site, const c10::TensorImpl& input) {
-  const HiddenWrites hidden = hidden_writes_of(site);
+  const HiddenWrites hidden = tracker.origins().graphs.hidden_writes_of(site);
   for (size_t index = 0; index < hidden.all.size(); ++index) {
     const auto& each = hidden.all[index];
-    if (each.saved && is_running_input(site, each.input, input)) {
-      followed_inputs[{hidden.graph, index}] = {make_standalone_save(&input, each.saved.get()),
+    if (each.saved && tracker.origins().graphs.is_running_input(site, each.input, input)) {
+      followed_inputs[{hidden.graph, index}] = {tracker.values().watch(input, each.saved.get()),
                                                 compat::storage_of(input)};
     }
   }
@@ -32,39 +33,23 @@ void follow_if_saved(const Site* site, const c10::TensorImpl& input) {
 }  // namespace
 
 void on_graph_write(const Moment& bump, const c10::TensorImpl& input) {
-  const c10::StorageImpl* storage = plain_storage(input);
-  if (storage == nullptr) {
+  if (plain_storage(input) == nullptr) {
     return;
   }
   follow_if_saved(bump.site.get(), input);
-  const TensorLayout layout(input);
-  auto for_each_hit = [&](auto visit) {
-    saves_by_storage.for_each_near(storage, layout, [&](Save& save) {
-      const bool goes_stale = !save.hooked && save.ByCounter::key == compat::counter_of(input);
-      if (!goes_stale && !save.exempt && !save.replay && !save.consumed && overlaps(save.layout, layout)) {
-        visit(save);
-      }
-    });
+  auto is_hit = [&](const Save& save) {
+    const bool goes_stale = !save.hooked && save.ByCounter::key == compat::counter_of(input);
+    return !goes_stale && !save.exempt && !save.replay;
   };
-  bool hit = false;
-  if (std::lock_guard lock(g.lock); saves_by_storage.contains(storage)) {
-    for_each_hit([&](const Save&) { hit = true; });
-  }
-  if (!hit) [[likely]] {
-    return;
-  }
-  // The line needs the GIL, so it is found between two looks at the index.
-  Moment write = bump;
-  add_line_of_write(write, input, /*by_version=*/false);
-  HitHistories histories;
-  with_log([&](Trace* trace) { for_each_hit([&](Save& save) { histories.add(trace, save, write); }); });
-  for (const auto& history : histories.all) {
-    history->before_write({write, input, layout, nullptr});
-  }
+  overwrite_saves(input, nullptr, nullptr, is_hit, [&] {
+    Moment write = bump;
+    tracker.origins().graphs.add_line_of_write(write, input, /*by_version=*/false);
+    return write;
+  });
 }
 
 std::vector<OverwrittenInput> on_graph_end(const Site* site) {
-  const HiddenWrites hidden = hidden_writes_of(site);
+  const HiddenWrites hidden = tracker.origins().graphs.hidden_writes_of(site);
   std::vector<OverwrittenInput> inputs;
   for (size_t index = 0; index < hidden.all.size(); ++index) {
     const auto followed = followed_inputs.extract({hidden.graph, index});
@@ -76,8 +61,7 @@ std::vector<OverwrittenInput> on_graph_end(const Site* site) {
     }
     const auto& [save, storage] = followed.mapped();
     inputs.push_back({save, history->compare(storage, nullptr, 0)});
-    std::lock_guard lock(g.lock);
-    saves_by_storage.erase(*save);
+    tracker.saves().ignore_writes(Locked(), *save);
   }
   return inputs;
 }

@@ -1,15 +1,6 @@
-#include "events/on_read.h"
-
-#include "core/blind_spots.h"
+// The moment at which backward reads a save, where conflicts and silent changes are decided.
+#include "events/events.h"
 #include "events/on_repair.h"
-#include "evidence/conflicts.h"
-#include "evidence/freed_storages.h"
-#include "evidence/graph_errors.h"
-#include "evidence/mismatch.h"
-#include "evidence/silent.h"
-#include "origins/wrappers.h"
-#include "saves/event_log.h"
-#include "saves/writer_search.h"
 
 namespace vprof {
 namespace {
@@ -38,9 +29,9 @@ void check_parts(ThreadState& thread, const SavedVariable& saved, const Save& sa
   const auto parts = any ? plain_parts(result) : decltype(plain_parts(result))();
   for (size_t index = 0; index < saves.size(); ++index) {
     if (parts.size() == saves.size() && may_have_changed(*saves[index]) &&
-        !check_for_freed_storage(thread, saved, *saves[index], parts[index])) {
+        !tracker.checks().check_for_freed_storage(thread, saved, *saves[index], parts[index])) {
       check_for_silent_change(thread, &saved, *saves[index], parts[index], {},
-                              {.obstacle = repairing() ? obstacle::kOpaqueTensor : nullptr});
+                              {.unrepaired = repairing() ? unrepaired::kOpaqueTensor : nullptr});
     }
     note_read(thread, *saves[index]);
   }
@@ -55,8 +46,8 @@ void check_values(ThreadState& thread, const SavedVariable& saved, Save& save, a
   const auto in_place = fetch_in_place(thread, saved, &save, result);
   // A recomputation's save of a weight that has its old values was judged when those were put back.
   if (in_place ? in_place->values.defined()
-               : any_swaps && save.extras && save.extras->checkpoint &&
-                     is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/true)) {
+               : tracker.values().repairs.has_swaps() && save.extras && save.extras->checkpoint &&
+                     tracker.values().repairs.is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/true)) {
     return;
   }
   const Repair repair = in_place      ? *in_place
@@ -114,7 +105,7 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
   if (thread.node == nullptr) {
     return;  // someone is inspecting the graph
   }
-  check_watched_saves(thread);
+  tracker.values().writer_search.check(thread);
   if (!repaired && (save.overwritten.load(std::memory_order_acquire) || save.name)) {
     log_read(thread, save);
   }
@@ -122,7 +113,8 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
     note_ignored(thread, result);
   } else if (save.extras && !save.extras->parts.empty()) {
     check_parts(thread, saved, save, result);
-  } else if (!repaired && may_have_changed(save) && !check_for_freed_storage(thread, saved, save, result)) {
+  } else if (!repaired && may_have_changed(save) &&
+             !tracker.checks().check_for_freed_storage(thread, saved, save, result)) {
     check_values(thread, saved, save, result);
   }
   if (save.extras && save.extras->checkpointed) {
@@ -134,7 +126,7 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
   }
   if (options().nan && thread.pass != nullptr && save.site != nullptr) {
     PassOutcome& outcome = *thread.pass->outcome;
-    std::lock_guard lock(g.lock);
+    const Locked lock;
     outcome.last_saved = save.moment();
     outcome.last_reader = thread.node;
   }

@@ -1,13 +1,5 @@
 #include "events/on_repair.h"
-
 #include "compat/unpacking.h"
-#include "core/python_calls.h"
-#include "evidence/conflicts.h"
-#include "evidence/silent.h"
-#include "origins/collectives.h"
-#include "origins/compiled_graphs.h"
-#include "origins/sites.h"
-#include "saves/tag.h"
 
 namespace vprof {
 namespace {
@@ -17,30 +9,11 @@ bool takes_a_copy(const Save& save) {
   return in_compiled_graph(save.site) || save.counted_checkpoint;
 }
 
-// What a write has got in the way of is not swapped again, since that write may be computed from the old
-// values. Under g.lock, by the line that saved and the tensor's name.
-auto& written_during_swap = *new ska::flat_hash_set<uint64_t>;
-
 uint64_t key_of_swap(const Save& save) {
   return mix(save.site ? save.site->key : 0, save.name ? save.name->name : "");
 }
 
-bool was_written_during_swap(const Save& save) {
-  std::lock_guard lock(g.lock);
-  return written_during_swap.count(key_of_swap(save)) != 0;
-}
-
-bool is_alone(const Pass& pass) {
-  std::lock_guard lock(g.lock);
-  return runs_alone(pass);
-}
-
 }  // namespace
-
-void forget_swaps() {
-  std::lock_guard lock(g.lock);
-  written_during_swap.clear();
-}
 
 Restoration::Restoration(ThreadState& thread, Checkpoint* checkpoint)
     : thread_(thread), outer_(std::exchange(thread.restoration, this)), checkpoint_(checkpoint) {
@@ -59,22 +32,27 @@ Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
   auto shares_it = [&](const auto& gradient) {
     return gradient.first == storage.unsafeGetStorageImpl() && overlaps(gradient.second, layout);
   };
-  if (entry.repair.obstacle != nullptr) {
+  if (entry.repair.unrepaired != nullptr) {
     return entry;
   }
-  const char* obstacle = nullptr;
+  auto is_shared = [&] {
+    const Locked lock;
+    return !tracker.traces().runs_alone(lock, *thread_.pass) ||
+           tracker.values().repairs.was_interrupted(lock, entry.key);
+  };
+  const char* reason = nullptr;
   if (!target.defined() || target.device() != entry.repair.values.device() ||
       !TensorLayout(*entry.repair.values.unsafeGetTensorImpl()).arranged_like(layout)) {
-    obstacle = obstacle::kDisplaced;
-  } else if (is_collective_output(storage.unsafeGetStorageImpl()) || compat::is_pinned(storage)) {
-    obstacle = obstacle::kInFlight;
-  } else if (is_foreign(storage) || !can_end_in_time_ || !is_alone(*thread_.pass) ||
-             has_concurrent_writer(save) || was_written_during_swap(save) ||
+    reason = unrepaired::kDisplaced;
+  } else if (tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
+             compat::is_pinned(storage)) {
+    reason = unrepaired::kInFlight;
+  } else if (is_foreign(storage) || !can_end_in_time_ || is_shared() || has_concurrent_writer(save) ||
              std::ranges::any_of(gradients_, shares_it)) {
-    obstacle = obstacle::kInUse;
+    reason = unrepaired::kInUse;
   }
-  if (obstacle != nullptr) {
-    entry.repair = {.obstacle = obstacle};
+  if (reason != nullptr) {
+    entry.repair = {.unrepaired = reason};
   } else {
     entry.swap = std::make_shared<Swap>(entry.repair.values, target);
     entry.repair.held = std::make_shared<HeldEvidence>();
@@ -86,7 +64,7 @@ void Restoration::begin(Entry& entry) {
   try {
     entry.swap ? entry.swap->begin() : void();
   } catch (const std::exception&) {
-    entry.repair.obstacle = obstacle::kBudget;  // out of memory
+    entry.repair.unrepaired = unrepaired::kBudget;  // out of memory
   }
 }
 
@@ -128,7 +106,7 @@ void Restoration::restore_saves(const std::vector<at::Tensor>& gradients, bool c
   if (gil) {
     compat::for_each_save(*thread_.node, [&](const SavedVariable& saved) {
       // What another hook gives back is known only at the fetch, and may be a copy of its own.
-      if (Save* save = save_of(saved);
+      if (Save* save = tracker.saves().save_of(saved);
           save && (!save->hooked || (save->extras && save->extras->checkpointed))) {
         prepare_own(saved, *save, compat::saved_data(saved));
       }
@@ -148,11 +126,11 @@ std::optional<Repair> Restoration::fetch(const SavedVariable& saved, Save& save,
     return std::nullopt;
   }
   known == entries_.end() ? begin(*entry) : void();
-  if (!entry->swap || entry->repair.obstacle) {
-    return Repair{.obstacle = entry->repair.obstacle};
+  if (!entry->swap || entry->repair.unrepaired) {
+    return Repair{.unrepaired = entry->repair.unrepaired};
   }
   if (!was_recomputed_right(save)) {
-    entry->repair.obstacle = obstacle::kRecomputation;
+    entry->repair.unrepaired = unrepaired::kRecomputation;
   }
   // Where PyTorch would have raised, an activation is the node's to use up, as a clone would be. Any other
   // write lasts without a repair, and so must with one.
@@ -192,7 +170,7 @@ void Restoration::use(const at::Tensor& tensor) {
   if (storage == nullptr || (checkpoint_ == nullptr && thread_.checkpoint == nullptr)) {
     return;
   }
-  if (any_swaps && is_swapped(impl, /*wholly=*/true)) {
+  if (tracker.values().repairs.has_swaps() && tracker.values().repairs.is_swapped(impl, /*wholly=*/true)) {
     return checkpoint_ ? void(restored_.emplace_back(storage, TensorLayout(impl))) : void();
   }
   const uint64_t first = checkpoint_ ? checkpoint_->first_serial() : thread_.checkpoint->serial;
@@ -226,17 +204,17 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
   // Whatever fails here, the program must get its new values back.
   shielded([&] {
     for (at::Tensor& result : results) {
-      if (result.defined() && any_swaps && is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/false)) {
+      if (result.defined() && tracker.values().repairs.has_swaps() &&
+          tracker.values().repairs.is_swapped(*result.unsafeGetTensorImpl(), /*wholly=*/false)) {
         result = result.clone();
       }
     }
     for (Entry& entry : entries) {
-      if (entry.is_used && !entry.repair.obstacle &&
-          (entry.swap->check(entry.repair), entry.repair.obstacle)) {
-        std::lock_guard lock(g.lock);
-        written_during_swap.insert(entry.key);
+      if (entry.is_used && !entry.repair.unrepaired &&
+          (entry.swap->check(entry.repair), entry.repair.unrepaired)) {
+        tracker.values().repairs.note_interrupted(Locked(), entry.key);
       }
-      is_sound &= entry.repair.obstacle == nullptr;
+      is_sound &= entry.repair.unrepaired == nullptr;
     }
   });
   // Most fetches find the checkpoint recomputed already.
@@ -247,9 +225,10 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
   std::for_each(entries.rbegin(), entries.rend(), [](Entry& entry) { shielded([&] { entry.swap->end(); }); });
   std::exception_ptr refusal;
   for (const Entry& entry : entries) {
-    const bool raises = entry.repair.obstacle && entry.refusal && !refusal;
+    const bool raises = entry.repair.unrepaired && entry.refusal && !refusal;
     refusal = raises ? entry.refusal : refusal;
-    release_evidence(*entry.repair.held, {entry.is_used, entry.repair.obstacle, raises, entry.repair.doubts});
+    release_evidence(*entry.repair.held,
+                     {entry.is_used, entry.repair.unrepaired, raises, entry.repair.doubts});
   }
   return refusal;
 }

@@ -1,5 +1,5 @@
 // Repair where Python reads: in a Function's backward, and in a checkpoint's recomputation. Neither can be
-// handed a copy, so the old values are swapped in while it runs; see saves/swap.h.
+// handed a copy, so the old values are swapped in while it runs; see values/swap.h.
 //
 // A Function's saves are swapped before its backward begins, since that may reach them another way before it
 // fetches them. A recomputation also uses weights that nothing has saved, such as a bias. So its operators
@@ -12,16 +12,9 @@
 
 #include <ATen/record_function.h>
 
-#include <list>
-
-#include "evidence/evidence.h"
-#include "saves/recomputation.h"
-#include "saves/swap.h"
+#include "evidence/checks.h"
 
 namespace vprof {
-
-// With a fresh start of the audits. Takes the lock.
-void forget_swaps();
 
 class Restoration {
  public:

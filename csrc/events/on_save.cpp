@@ -1,73 +1,59 @@
-#include "events/on_save.h"
-
-#include "compat/engine.h"
-#include "core/blind_spots.h"
-#include "core/open_traces.h"
-#include "core/pass.h"
-#include "origins/model_search.h"
-#include "origins/sites.h"
-#include "origins/wrappers.h"
-#include "saves/audit.h"
-#include "saves/checkpoints.h"
-#include "saves/fingerprint.h"
-#include "saves/recomputation.h"
-#include "saves/repair.h"
-#include "saves/tag.h"
-#include "saves/writer_search.h"
+#include "events/events.h"
 
 namespace vprof {
 namespace {
 
-// Needs the lock. Returns the flags of the save's event.
-uint8_t index_save(Save& save, const c10::TensorImpl& tensor, const c10::StorageImpl* storage) {
+// Returns the flags of the save's event.
+uint8_t index_save(const Locked& lock, Save& save, const c10::TensorImpl& tensor,
+                   const c10::StorageImpl* storage) {
   uint8_t flags = 0;
   if (storage != nullptr) [[likely]] {
     save.layout.assign(tensor);
-    flags = saves_by_storage.insert(save, storage) ? kFirstOfStorage : 0;
+    flags = tracker.saves().index_storage(lock, save, storage) ? kFirstOfStorage : 0;
   }
   if (save.hooked) [[unlikely]] {
     // PyTorch never checks the version of a hooked save.
-    pin_storage(save, tensor);
+    pin_storage(lock, save, tensor);
     flags |= kHooked;
   } else if (const void* counter = compat::counter_of(tensor)) [[likely]] {
-    saves_by_counter.insert(save, counter);
+    tracker.saves().index_counter(lock, save, counter);
   }
   return flags;
 }
 
 VPROF_RARE void before_first_save() {
-  open_files(true);
+  tracker.traces().open_files(true);
   if (python_calls::Gil gil; gil && recording()) {
-    search_for_parameters();
+    tracker.origins().models.search_for_parameters();
   }
 }
 
-// Needs the lock. With create_graph=True, a batch norm node saves its statistics again for its own
+// With create_graph=True, a batch norm node saves its statistics again for its own
 // derivative.
-VPROF_RARE void exempt_if_ignored(const ThreadState& thread, Save& save) {
+VPROF_RARE void exempt_if_ignored(const Locked& lock, const ThreadState& thread, Save& save) {
   const auto& ignored = thread.ignored;
   if (thread.pass && ignored.pass == thread.pass->id && save.storage() && thread.unpacking == 0 &&
       std::ranges::count(ignored.storages, save.storage()) != 0) {
-    save.exempt = extras_of(save).ignored = true;
-    saves_by_storage.erase(save);
+    save.exempt = extras_of(lock, save).ignored = true;
+    tracker.saves().ignore_writes(lock, save);
   }
 }
 
-// A wrapper's values are followed in standalone saves of its inner tensors.
+// A wrapper's values are followed by watching its inner tensors.
 void follow_parts(Save& save, std::span<const at::Tensor> parts) {
   std::vector<std::shared_ptr<Save>> saves;
   for (const at::Tensor& part : parts) {
-    Save& inner = *saves.emplace_back(make_standalone_save(part.unsafeGetTensorImpl(), save.site));
-    std::lock_guard lock(g.lock);
+    Save& inner = *saves.emplace_back(tracker.values().watch(*part.unsafeGetTensorImpl(), save.site));
+    const Locked lock;
     inner.hooked = save.hooked;
     inner.replay = save.replay;
     inner.version = save.version;
     if (const Save* recomputing = this_thread().checkpoint) {
-      claim_guard(inner, *recomputing);
+      tracker.saves().checkpoints.claim_watch(lock, inner, *recomputing);
     }
   }
-  std::lock_guard lock(g.lock);
-  extras_of(save).parts.swap(saves);
+  const Locked lock;
+  extras_of(lock, save).parts.swap(saves);
 }
 
 // What an operator returns without a gradient, and whatever a Function saves without one, may be a workspace.
@@ -86,7 +72,7 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
     return;
   }
   if (save.site != nullptr && !save.site->has_saved) {
-    note_path(*save.site);
+    tracker.values().audits.note_path(*save.site);
   }
   bool is_whole = true;
   const auto parts = plain_parts(tensor, &is_whole);
@@ -101,10 +87,11 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
   auto save_of_part = [&](size_t index) -> Save& {
     return save.storage() ? save : *save.extras->parts[index];
   };
-  check_watched_saves(thread);
+  tracker.values().writer_search.check(thread);
   // The recomputation's own saves are never read.
-  for (size_t index = 0; index < parts.size() && !role.recomputed && !save.exempt && g.auditing; ++index) {
-    audit_save(save_of_part(index), *parts[index].unsafeGetTensorImpl());
+  for (size_t index = 0; index < parts.size() && !role.recomputed && !save.exempt && tracker.auditing;
+       ++index) {
+    tracker.values().audits.audit(save_of_part(index), *parts[index].unsafeGetTensorImpl());
   }
   if (const auto checkpoint = role.call ? checkpoint_of_call(role.call) : nullptr) {
     const SaveExtras* first = parts.empty() ? nullptr : save_of_part(0).extras.get();
@@ -113,8 +100,8 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
     }
     auto entry = add_to_checkpoint(checkpoint, save.moment(), parts.empty() ? at::Tensor() : parts.front(),
                                    first ? first->sample : nullptr, is_meaningful(tensor, is_output));
-    std::lock_guard lock(g.lock);
-    extras_of(save).checkpointed.swap(entry);
+    const Locked lock;
+    extras_of(lock, save).checkpointed.swap(entry);
   }
 }
 
@@ -126,7 +113,7 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
   if (thread.depth > 0) [[unlikely]] {
     return;
   }
-  if (g.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
+  if (tracker.wants_file.load(std::memory_order_relaxed)) [[unlikely]] {
     before_first_save();
   }
   // Not every write is followed by a bump: the copy_ inside clone() is not. A later bump of what is saved
@@ -136,15 +123,15 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
   const c10::StorageImpl* storage = plain_storage(tensor);
   const DeviceStream device_stream = device_stream_of(tensor, storage);
   const uint64_t time = thread.clock.now();
-  std::unique_lock lock(g.lock);
-  Site* site = stack.site();
-  Trace* trace = g.event_trace;
+  Locked lock;
+  Site* site = stack.site(lock);
+  Trace* trace = tracker.event_trace(lock);
   if (trace == nullptr) [[unlikely]] {
     return;
   }
-  Save& save = allocate_save();
-  attach_tag(save, saved);
-  save.site = hold(site);
+  Save& save = tracker.saves().allocate(lock);
+  tracker.saves().attach_tag(lock, save, saved);
+  save.site = hold(lock, site);
   save.time = time;
   save.device_stream = device_stream;
   save.thread = thread.number;
@@ -152,14 +139,14 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
   save.hooked = saved.has_hooks();
   save.replay = save.hooked && thread.unpacking > 0;
   save.data = compat::saved_data(saved).unsafeGetTensorImpl();
-  const uint8_t flags = index_save(save, tensor, storage);
-  NamedTensor* name = find_name(storage, tensor);
+  const uint8_t flags = index_save(lock, save, tensor, storage);
+  NamedTensor* name = tracker.origins().names.find(lock, storage, tensor);
   std::construct_at(&save.name, NamedTensorPtr::reclaim_copy(name));
   if (thread.checkpoint != nullptr || (site && (site->flags & kReentrantCheckpoint))) [[unlikely]] {
-    note_checkpoint_save(save, thread.checkpoint);
+    tracker.saves().checkpoints.note_save(lock, save, thread.checkpoint);
   }
   if (thread.node != nullptr && thread.node == thread.ignored.node) [[unlikely]] {
-    exempt_if_ignored(thread, save);
+    exempt_if_ignored(lock, thread, save);
   }
   trace->append({.time = time,
                  .value = storage ? storage->nbytes() : 0,
@@ -175,7 +162,7 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
   if (options().deep && storage != nullptr) [[unlikely]] {
     add_fingerprint(save, tensor);
   }
-  if (save.hooked || storage == nullptr || g.auditing.load(std::memory_order_relaxed) ||
+  if (save.hooked || storage == nullptr || tracker.auditing.load(std::memory_order_relaxed) ||
       (site && !site->has_saved.load(std::memory_order_relaxed))) [[unlikely]] {
     finish_unusual_save(thread, saved, save, variable, is_output);
   }
@@ -188,45 +175,21 @@ void on_refused_save(const at::Tensor& tensor) {
 }
 
 void on_late_hooks(SavedVariable& saved) {
-  Save* save = save_of(saved);
+  Save* save = tracker.saves().save_of(saved);
   const at::Tensor& data = compat::saved_data(saved);
   if (save == nullptr || !data.defined()) {
     return;
   }
-  std::lock_guard lock(g.lock);
+  const Locked lock;
   save->hooked = true;
-  saves_by_counter.erase(*save);
+  tracker.saves().ignore_bumps(lock, *save);
   if (save->storage() && save->storage() == plain_storage(*data.unsafeGetTensorImpl())) {
-    pin_storage(*save, *data.unsafeGetTensorImpl());
+    pin_storage(lock, *save, *data.unsafeGetTensorImpl());
   } else {
     save->exempt = true;
   }
   if (save->extras) {
     std::ranges::for_each(save->extras->parts, [](const auto& part) { part->hooked = true; });
-  }
-}
-
-void on_release(SavedVariable& saved) {
-  Save* save = save_of(saved);
-  if (save == nullptr || save->released) {
-    return;
-  }
-  const Pass* pass = this_thread().pass;
-  std::lock_guard lock(g.lock);
-  // Backward meets saves in about the reverse of the order in which they were made. The record that was
-  // prefetched last time has arrived by now, so it can tell what else its read will need.
-  static constinit const Save* arriving = nullptr;
-  if (const Save* next = std::exchange(arriving, save->neighbour)) {
-    __builtin_prefetch(next->ByCounter::key);
-    __builtin_prefetch(next->ByStorage::key);
-    __builtin_prefetch(next->data);
-  }
-  prefetch_save<2>(save->neighbour);
-  retire_save(*save);
-  save->released = true;
-  if (pass != nullptr) {
-    save->freed_by = hold(pass->call.site.get());
-    save->freed_at = pass->call.time;
   }
 }
 

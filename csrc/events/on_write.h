@@ -3,9 +3,56 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "saves/event_log.h"
+#include "events/events.h"
 
 namespace vprof {
+
+// Between recordings, a write has only its time.
+SitePtr site_if_recording(ThreadState& thread);
+Moment write_moment(ThreadState& thread, SitePtr site, Op* op, const c10::TensorImpl& tensor, uint64_t time);
+
+// A Moment that holds no reference, for while the lock is held.
+struct WriteFacts {
+  Site* site;
+  Op* op;
+  DeviceStream device_stream;
+  uint32_t thread;
+  uint64_t time;
+  uint32_t version;
+  bool bumped;
+};
+
+void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const c10::TensorImpl& tensor,
+               const c10::StorageImpl* storage, NamedTensor* name);
+void log_write(const Locked& lock, Trace& trace, const Moment& write, const c10::TensorImpl& tensor,
+               bool only_if_named);
+
+void set_history(const Locked& lock, Save& save, std::shared_ptr<OverwriteHistory> history);
+
+// The histories of the saves that one write or bump hits in one tensor, each once.
+class HitHistories {
+ public:
+  void add(const Locked& lock, Save& save, const Moment& write);
+
+  std::vector<std::shared_ptr<OverwriteHistory>> all;
+
+ private:
+  ska::flat_hash_set<const OverwriteHistory*> listed_;
+  ska::flat_hash_map<uint64_t, std::shared_ptr<OverwriteHistory>> made_;  // by the elements and their version
+};
+
+struct Hit {
+  std::shared_ptr<OverwriteHistory> history;
+  const c10::TensorImpl* tensor;
+  OverwriteHistory::Ticket ticket;
+};
+
+// Before a plain tensor is written. Gives a history, and the copies that are granted, to each save that it
+// overlaps and that passes `is_hit`, which runs under the lock. Nothing where there is no such save. Only
+// otherwise is `describe` called, which may take the GIL. Without `op`, a bump has made the backups.
+std::optional<std::vector<Hit>> overwrite_saves(const c10::TensorImpl& target, const Selection* selection,
+                                                const Op* op, c10::function_ref<bool(const Save&)> is_hit,
+                                                c10::function_ref<Moment()> describe);
 
 [[gnu::noinline]] bool may_hit_saves(const Op& op, const c10::TensorImpl& tensor);
 VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
@@ -14,7 +61,7 @@ VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::Tensor
 // The fast path, for a write to a storage in which nothing is saved. That needs no Write, only the note that
 // finish_plain_write leaves for the version bump.
 VPROF_INLINE inline bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
-  return fast_paths() && (g.indexed.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor));
+  return fast_paths() && (tracker.indexed.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor));
 }
 
 VPROF_INLINE inline void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
@@ -39,7 +86,7 @@ class Write {
     if (op_.collective) {
       announce(tensor);
     }
-    if (g.indexed.load(std::memory_order_relaxed) != 0 && !op_.metadata_only) {
+    if (tracker.indexed.load(std::memory_order_relaxed) != 0 && !op_.metadata_only) {
       touch_saves(targets_.back(), selection);
     }
   }
@@ -68,16 +115,10 @@ class Write {
     uint32_t version;
     bool hit = false;
   };
-  struct Hit {
-    std::shared_ptr<OverwriteHistory> history;
-    const c10::TensorImpl* tensor;
-    OverwriteHistory::Ticket ticket;
-  };
 
   void finish(bool bump_may_follow);
   VPROF_RARE void announce(const c10::TensorImpl& tensor);
   void touch_saves(Target& target, const Selection* selection);
-  void begin_overwrites(HitHistories& histories, const Overwrite& write);
   Moment moment(const c10::TensorImpl& tensor);
 
   ThreadState& thread_;

@@ -1,18 +1,11 @@
-#include "evidence/conflicts.h"
-
-#include <algorithm>
-
-#include "core/python_calls.h"
-#include "evidence/pending.h"
-#include "origins/compiled_graphs.h"
-#include "saves/event_log.h"
-#include "saves/tag.h"
+// Conflicts: saves whose version has moved, at which PyTorch raises.
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
 
 Values values_of(const Comparison& comparison, int64_t elements) {
-  Values values = result_of(comparison).values;
+  Values values = comparison.result().values;
   values.elements = elements;
   if (values.state == ValuesState::Changed) {
     return values;
@@ -35,22 +28,23 @@ void record_with_values(Evidence& evidence, OverwriteHistory& history, const c10
       history.compare(compat::storage_of(data), &layout, evidence.pass ? evidence.pass->id : 0);
   const int64_t elements = layout.elements();
   const bool compared = comparison.state >= Comparison::State::Equal;
+  if (comparison.state != Comparison::State::Untouched) {
+    history.note(Budget::Outcome::Harmless);  // so that the next such conflict gets a copy
+  }
   if (compared) {
     evidence.values =
         device.is_cpu() ? values_of(comparison, elements) : Values{.state = ValuesState::Pending};
-  } else if (comparison.state == Comparison::State::Unchecked) {
-    history.note(CopyPolicy::Outcome::Compared);  // so that the next such conflict gets a copy
-  } else if (const Op* op = evidence.write.op;
-             op && !op->metadata_only && comparison.all_seen && !save.consumed) {
+  } else if (const Op* op = evidence.write.op; comparison.state == Comparison::State::Untouched && op &&
+                                               !op->metadata_only && comparison.all_seen && !save.consumed) {
     evidence.values.state = ValuesState::Disjoint;
   }
   const uint64_t key = record_evidence(evidence);
   if (compared && !device.is_cpu()) {
-    when_ready(
-        device, /*traces=*/{}, [=] { return is_ready(comparison); },
+    tracker.values().when_ready(
+        device, /*traces=*/{}, [=] { return comparison.is_ready(); },
         [=, steps = evidence.steps] {
           const Values values = values_of(comparison, elements);
-          std::lock_guard lock(g.lock);
+          const Locked lock;
           for (const auto& [trace, step] : steps) {
             trace->add_values(key, values);
           }
@@ -65,7 +59,7 @@ void record_conflict(ThreadState& thread, Node* node, const SavedVariable& saved
   if (dynamo_may_recover(thread)) {
     return;
   }
-  Save* save = save_of(saved);
+  Save* save = tracker.saves().save_of(saved);
   const at::Tensor& data = compat::saved_data(saved);
   Evidence evidence("conflict", thread);
   evidence.raised = raised;
@@ -105,12 +99,12 @@ void record_waiting_conflicts(ThreadState& thread, GraphTask& task) {
   }
   for (const auto& [node, waiting] : nodes) {
     compat::for_each_save(*node, [&, node = node, waiting = waiting](const SavedVariable& saved) {
-      const Save* save = save_of(saved);
+      const Save* save = tracker.saves().save_of(saved);
       const bool unread = save ? save->read_by != thread.pass->id : waiting;
       if (unread && is_stale(saved) && &saved != thread.pass->outcome->raised_at &&
           compat::reads_its_saves(*node)) {
         record_conflict(thread, node, saved, false,
-                        {.obstacle = repairing() ? obstacle::kNotReached : nullptr});
+                        {.unrepaired = repairing() ? unrepaired::kNotReached : nullptr});
       }
     });
   }

@@ -1,45 +1,14 @@
-#include "evidence/evidence.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "core/open_traces.h"
-#include "evidence/evidence_json.h"
-#include "evidence/pending.h"
-#include "evidence/unreported.h"
-#include "origins/compiled_graphs.h"
-#include "origins/model_search.h"
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
 
-// Under g.lock.
-auto& known_roles = *new ska::flat_hash_map<uint64_t, std::optional<std::string>>;
-
-// A role belongs to a member of a node's class, so the GIL is needed once for each.
-std::optional<std::string> cached_role(Node& node, const SavedVariable& saved) {
-  constexpr uintptr_t kLargestNode = 4096;
-  const uintptr_t offset = reinterpret_cast<uintptr_t>(&saved) - reinterpret_cast<uintptr_t>(&node);
-  if (offset >= kLargestNode) {
-    return std::nullopt;
-  }
-  const uint64_t key = mix(offset, std::string_view(typeid(node).name()));
-  {
-    std::lock_guard lock(g.lock);
-    if (auto known = known_roles.find(key); known != known_roles.end()) {
-      return known->second;
-    }
-  }
-  python_calls::Gil gil;
-  auto role = gil ? compat::role_of(node, saved) : std::nullopt;
-  std::lock_guard lock(g.lock);
-  return known_roles[key] = role;
-}
-
 void look_up_name(Evidence::Subject& subject) {
   const void* counter = subject.counter ? subject.counter->_unsafe_get_target() : nullptr;
-  std::lock_guard lock(g.lock);
-  if (NamedTensor* name = find_name(subject.storage.address(), subject.layout, counter)) {
+  const Locked lock;
+  if (NamedTensor* name =
+          tracker.origins().names.find(lock, subject.storage.address(), subject.layout, counter)) {
     subject.name = NamedTensorPtr::reclaim_copy(name);
   }
 }
@@ -50,32 +19,12 @@ uint64_t key_of(const Evidence& evidence) {
   add_site(evidence.saved);
   add_site(evidence.write);
   add_site(evidence.checkpoint.value_or(Moment{}));
-  add_site(evidence.intact.value_or(Moment{}));
-  add_site(evidence.noticed.value_or(Moment{}));
-  key = mix(mix(key, evidence.differs.value_or("")), evidence.attribute.value_or(""));
-  if (evidence.refused) {
-    key = mix(key, *evidence.refused);
-    add_site(evidence.other.value_or(Moment{}));
-  }
-  if (std::string_view(evidence.kind) == "freed_graph") {
-    add_site(evidence.read);
-  }
+  add_site(evidence.is_keyed_by_read ? evidence.read : Moment{});
   key = mix(key, reinterpret_cast<uintptr_t>(evidence.write.op));
   key = mix(mix(mix(key, evidence.node.value_or("")), evidence.role.value_or("")),
             static_cast<uint64_t>(evidence.values.state));
-  // A record describes its first occurrence, so each fact that the analysis judges by must tell records
-  // apart.
-  for (const bool fact : {evidence.updated, evidence.followed, evidence.reread, evidence.pinned,
-                          evidence.training.value_or(false), evidence.refilled, evidence.update.has_value(),
-                          evidence.survived}) {
-    key = mix(key, fact + 1);
-  }
-  if (const auto& gradients = evidence.gradients) {
-    auto order = [](double size) { return size < 1 ? 0 : 1 + std::ilogb(size); };
-    key = mix(mix(mix(key, order(gradients->loss_scale)), (order(gradients->largest_input) + 7) / 8),
-              gradients->leaf_attributes.size());
-    key =
-        mix(key, 4 * gradients->half_precision + 2 * gradients->infinite_input + gradients->infinite_output);
+  for (const auto& [name, fact] : evidence.facts) {
+    key = mix(mix(key, name), fact.identity);
   }
   if (evidence.repair_bytes || evidence.unrepaired) {
     key = mix(key, std::string_view(evidence.unrepaired      ? evidence.unrepaired
@@ -86,23 +35,23 @@ uint64_t key_of(const Evidence& evidence) {
   return evidence.subject && evidence.subject->name ? mix(key, evidence.subject->name->name) : key;
 }
 
-void note_obstacle(Evidence& evidence, const char* obstacle) {
-  if (obstacle != nullptr && evidence.repair_bytes) {
+void note_unrepaired(Evidence& evidence, const char* reason) {
+  if (reason != nullptr && evidence.repair_bytes) {
     evidence.repair_bytes.reset();
-    evidence.unrepaired = obstacle;
+    evidence.unrepaired = reason;
   }
 }
 
 // Returns whether the evidence is to be recorded now. If the repair's outcome is still open, a copy waits.
 bool settle_repair(Evidence& evidence) {
   if (evidence.held) {
-    std::lock_guard lock(g.lock);
+    const Locked lock;
     const auto& outcome = evidence.held->outcome;
     if (!outcome || !outcome->is_used) {
       outcome ? void() : evidence.held->waiting.push_back(evidence);
       return false;
     }
-    note_obstacle(evidence, outcome->obstacle);
+    note_unrepaired(evidence, outcome->unrepaired);
     evidence.raised = outcome->raised;
     evidence.doubts = outcome->doubts;
   }
@@ -113,13 +62,13 @@ bool settle_repair(Evidence& evidence) {
   };
   auto conclude = [=](Evidence& answered) {
     for (const Doubt& doubt : doubts) {
-      note_obstacle(answered, doubt.holds() ? doubt.obstacle : nullptr);
+      note_unrepaired(answered, doubt.holds() ? doubt.reason : nullptr);
     }
   };
   if (is_answered()) {
     return conclude(evidence), true;
   }
-  when_ready(doubts.front().device, evidence.steps, is_answered, [=]() mutable {
+  tracker.values().when_ready(doubts.front().device, evidence.steps, is_answered, [=]() mutable {
     conclude(evidence);
     record_evidence(evidence);
   });
@@ -128,7 +77,28 @@ bool settle_repair(Evidence& evidence) {
 
 }  // namespace
 
-Evidence::Evidence(const char* kind, const ThreadState& thread) : kind(kind), steps(current_steps(thread)) {
+// A role belongs to a member of a node's class, so the GIL is needed once for each.
+std::optional<std::string> Checks::role_of(Node& node, const SavedVariable& saved) {
+  constexpr uintptr_t kLargestNode = 4096;
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(&saved) - reinterpret_cast<uintptr_t>(&node);
+  if (offset >= kLargestNode) {
+    return std::nullopt;
+  }
+  const uint64_t key = mix(offset, std::string_view(typeid(node).name()));
+  {
+    const Locked lock;
+    if (auto known = roles_.find(key); known != roles_.end()) {
+      return known->second;
+    }
+  }
+  python_calls::Gil gil;
+  auto role = gil ? compat::role_of(node, saved) : std::nullopt;
+  const Locked lock;
+  return roles_[key] = role;
+}
+
+Evidence::Evidence(const char* kind, const ThreadState& thread)
+    : kind(kind), steps(tracker.traces().current_steps(thread)) {
   if (thread.pass != nullptr) {
     read.site = thread.pass->call.site;
     pass = thread.pass->shared_from_this();
@@ -137,19 +107,25 @@ Evidence::Evidence(const char* kind, const ThreadState& thread) : kind(kind), st
   read.time = this_thread().clock.now();
 }
 
+void Evidence::add_flag(const char* key, bool holds) {
+  holds ? add_json(key, "true") : void(facts.erase(key));
+}
+
 void Evidence::set_node(Node& outer, const SavedVariable* saved) {
   Node& inner = compat::unwrapped(outer);
   node = inner.name();
-  role = saved ? cached_role(inner, *saved) : std::nullopt;
+  role = saved ? tracker.checks().role_of(inner, *saved) : std::nullopt;
   if (role && role->starts_with("running_")) {
     python_calls::Gil gil;
-    training = gil ? compat::was_training(inner) : std::nullopt;
+    if (const auto training = gil ? compat::was_training(inner) : std::nullopt) {
+      add_json("training", *training ? "true" : "false", *training);
+    }
   }
   for (size_t output = 0; output < outer.num_outputs(); ++output) {
     needed.push_back(outer.task_should_compute_output(output));
   }
   if (saved != nullptr) {
-    add_line_of_save(this->saved, outer, *saved);
+    tracker.origins().graphs.add_line_of_save(this->saved, outer, *saved);
   }
 }
 
@@ -157,8 +133,8 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
   Subject& about = subject.emplace(Subject{});
   if (save != nullptr) {
     saved = save->moment();
-    hooked = save->hooked;
-    std::lock_guard lock(g.lock);
+    add_flag("hooked", save->hooked);
+    const Locked lock;
     about.name = save->name;
     const bool is_at_hand = !save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl());
     about.storage = is_at_hand ? WeakStorage(*tensor.unsafeGetTensorImpl()) : save->pin;
@@ -182,7 +158,7 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     about.has_shape = compat::has_plain_sizes(impl);
     about.device = compat::device_of(impl);
   }
-  if (tensor.defined() && !hooked) {
+  if (tensor.defined() && !(save && save->hooked)) {
     about.counter = compat::weak_counter(*tensor.unsafeGetTensorImpl());
   }
 }
@@ -203,8 +179,8 @@ void Evidence::set_repair(const Repair& repair) {
     held = repair.held;
     doubts = repair.doubts;
     unrepaired = nullptr;
-  } else if (repair.obstacle != nullptr) {
-    unrepaired = repair.obstacle;
+  } else if (repair.unrepaired != nullptr) {
+    unrepaired = repair.unrepaired;
   }
 }
 
@@ -215,13 +191,13 @@ void name_subject(Evidence& evidence, bool search) {
   }
   look_up_name(*evidence.subject);
   const uint64_t key = key_of(evidence);
-  std::unique_lock lock(g.lock);
+  Locked lock;
   const bool is_new = std::ranges::any_of(
       evidence.steps, [&](const auto& step) { return step.first->would_describe(key, evidence.raised); });
   lock.unlock();
   if (search && is_new && !(evidence.pass && evidence.pass->outcome->searched.exchange(true))) {
     if (python_calls::Gil gil; gil) {
-      search_for_finding();
+      tracker.origins().models.search_for_finding();
     }
     look_up_name(*evidence.subject);
   }
@@ -230,7 +206,7 @@ void name_subject(Evidence& evidence, bool search) {
 void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome) {
   std::list<Evidence> waiting;
   {
-    std::lock_guard lock(g.lock);
+    const Locked lock;
     held.outcome = std::move(outcome);
     waiting.swap(held.waiting);
   }
@@ -238,7 +214,7 @@ void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome) {
 }
 
 uint64_t record_evidence(Evidence& evidence) {
-  open_files(true);
+  tracker.traces().open_files(true);
   name_subject(evidence, true);
   // A save that a reentrant checkpoint made again has the backward call's stack, which tells the user little.
   if (const Pass* pass = evidence.pass.get();
@@ -250,14 +226,14 @@ uint64_t record_evidence(Evidence& evidence) {
   }
   const uint64_t key = key_of(evidence);
   for (const auto& [trace, step] : evidence.steps) {
-    std::unique_lock lock(g.lock);
+    Locked lock;
     auto describe = [&evidence, &trace = *trace, step = step](const auto& stack_id) {
       return evidence_json(evidence, trace, step, stack_id);
     };
     const bool is_new =
         trace->add_evidence(key, evidence.raised, step, evidence.read.time, evidence.values, describe);
     if (const uint32_t record = trace->unmuted_record(key, evidence.values)) {
-      add_unreported(trace, record, evidence.pass.get());
+      tracker.checks().add_unreported(lock, trace, record, evidence.pass.get());
     }
     lock.unlock();
     if (is_new) {

@@ -1,11 +1,9 @@
 // Evidence: the save, the write and the read of something that went wrong. Python decides what it means.
 #pragma once
 
-#include <list>
+#include <map>
 
-#include "core/pass.h"
-#include "saves/pool.h"
-#include "saves/repair.h"
+#include "values/saved_values.h"
 
 namespace vprof {
 
@@ -21,58 +19,41 @@ struct Evidence {
   void set_write(const Moment& blamed, const std::vector<Moment>& writes);
   void set_repair(const Repair& repair);
 
+  // What only some kinds have are facts, under the keys of docs/format.md. A record describes its first
+  // occurrence, so two occurrences that differ in a fact get a record each.
+  void add_flag(const char* key, bool holds = true);  // left out where false
+  void add_text(const char* key, std::string_view text) { facts[key] = {Json::quoted(text), mix(0, text)}; }
+  void add_moment(const char* key, const Moment& moment) {
+    facts[key] = {moment, moment.site ? moment.site->key : 0};
+  }
+  // For numbers and shapes, which may differ at every step. Only `identity` tells occurrences apart.
+  void add_json(const char* key, std::string json, uint64_t identity = 0) {
+    facts[key] = {std::move(json), identity};
+  }
+
   const char* kind;
   bool raised = false;
-  bool hooked = false;
-  bool recomputed = false;
-  bool approximate = false;
-  bool updated = false;
-  bool followed = true;  // every write up to the read had its changes attributed
-  bool reread = false;   // an earlier pass had read this save
-  bool pinned = false;
-  bool sampled = false;   // the change was seen in a sample
-  bool refilled = false;  // the save's storage was freed or replaced, and filled again
-  bool stashed = false;   // it was kept on `ctx`, as `attribute`
-  bool traced = false;    // the write is a line that a search has found, and no operator
-  bool survived = false;  // the node went on with a save that had no memory
-  std::optional<bool> training;
   Moment saved, write, read;
+  bool is_keyed_by_read = false;  // each backward call gets a record of its own
   std::vector<Moment> later;
   std::optional<Moment> checkpoint;
-
-  std::optional<Moment> update;           // for a refill, the last write to a parameter since the save
-  std::optional<Moment> intact, noticed;  // see SearchResult in saves/writer_search.h
-
-  // For a recomputation, what differs first, and where it was made the second time.
-  std::optional<std::string> differs;
-  std::optional<Moment> other;  // the recomputed save, or the other call that gave DDP a gradient
-  std::optional<TensorLayout> recomputed_layout;
-
   std::optional<std::string> node, role;
-  std::optional<std::string> attribute;
-  std::optional<std::string> holder;   // the node that had yet to use a shared gradient
-  std::optional<std::string> refused;  // why PyTorch refused a write or a gradient
   std::vector<bool> needed;
+
+  struct Fact {
+    std::variant<std::string, Moment> value;
+    uint64_t identity;
+  };
+  std::map<std::string_view, Fact> facts;
 
   Values values;
 
   // With repair=True, one of these is set: the bytes of the backup that backward read, or why it read none.
   std::optional<int64_t> repair_bytes;
-  const char* unrepaired = repairing() ? obstacle::kUnsupported : nullptr;
+  const char* unrepaired = repairing() ? unrepaired::kUnsupported : nullptr;
 
   std::shared_ptr<HeldEvidence> held;
   std::vector<Doubt> doubts;
-
-  // For a NaN, what tells a fault from the habits of mixed-precision training.
-  struct Gradients {
-    double loss_scale = 0;
-    bool half_precision = false;
-    double largest_input = 0;  // among the finite ones
-    bool infinite_input = false;
-    bool infinite_output = false;
-    std::vector<std::string> leaf_attributes;
-  };
-  std::optional<Gradients> gradients;
 
   struct Subject {
     NamedTensorPtr name;
@@ -92,7 +73,7 @@ struct Evidence {
 struct HeldEvidence {
   struct Outcome {
     bool is_used;
-    const char* obstacle;
+    const char* unrepaired;
     bool raised;
     std::vector<Doubt> doubts;
   };
@@ -108,5 +89,10 @@ void name_subject(Evidence& evidence, bool search);
 // Writes the evidence to its traces at once, or counts it if they have it already. Returns the key under
 // which they have it. May take the GIL.
 uint64_t record_evidence(Evidence& evidence);
+
+// As docs/format.md has them.
+std::string shape_json(const TensorLayout& layout);
+std::string evidence_json(const Evidence& evidence, const Trace& trace, Step step,
+                          const std::function<uint32_t(const Site&)>& stack_id);
 
 }  // namespace vprof

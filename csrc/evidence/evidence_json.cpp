@@ -1,15 +1,7 @@
-#include "evidence/evidence_json.h"
+#include "evidence/evidence.h"
 
 namespace vprof {
 namespace {
-
-std::string shape_json(const TensorLayout& layout) {
-  std::string sizes;
-  for (const auto& dim : layout.dims) {
-    sizes += (sizes.empty() ? "" : ",") + std::to_string(dim.size);
-  }
-  return "[" + sizes + "]";
-}
 
 std::string subject_json(const Evidence::Subject& subject) {
   Json json;
@@ -35,18 +27,15 @@ std::string values_json(const Values& values) {
       .str();
 }
 
-std::string gradients_json(const Evidence::Gradients& gradients) {
-  return Json()
-      .real("loss_scale", gradients.loss_scale > 0 ? std::optional(gradients.loss_scale) : std::nullopt)
-      .flag("half_precision", gradients.half_precision)
-      .real("largest_input", gradients.largest_input)
-      .flag("infinite_input", gradients.infinite_input)
-      .flag("infinite_output", gradients.infinite_output)
-      .list("leaf_attributes", gradients.leaf_attributes, Json::quoted)
-      .str();
-}
-
 }  // namespace
+
+std::string shape_json(const TensorLayout& layout) {
+  std::string sizes;
+  for (const auto& dim : layout.dims) {
+    sizes += (sizes.empty() ? "" : ",") + std::to_string(dim.size);
+  }
+  return "[" + sizes + "]";
+}
 
 std::string evidence_json(const Evidence& evidence, const Trace& trace, Step step,
                           const std::function<uint32_t(const Site&)>& stack_id) {
@@ -65,36 +54,9 @@ std::string evidence_json(const Evidence& evidence, const Trace& trace, Step ste
     return moment.time ? json.number("time", trace.elapsed(moment.time)) : json.null("time");
   };
   auto moment_text = [&](const Moment& moment) { return moment_json(moment).str(); };
-  // Few records have these, so they are left out where they do not apply.
+  // The reader's speed depends on this order; see trace/summaries.py.
   Json json;
-  for (const auto& [key, moment] : {std::pair("update", &evidence.update),
-                                    {"intact", &evidence.intact},
-                                    {"noticed", &evidence.noticed},
-                                    {"twin", &evidence.other}}) {
-    *moment ? json.raw(key, moment_text(**moment)) : json;
-  }
-  for (const auto& [key, fact] : {std::pair("sampled", evidence.sampled),
-                                  {"refilled", evidence.refilled},
-                                  {"stashed", evidence.stashed},
-                                  {"traced", evidence.traced},
-                                  {"survived", evidence.survived}}) {
-    fact ? json.flag(key, true) : json;
-  }
-  for (const auto& [key, text] : {std::pair("differs", &evidence.differs),
-                                  {"attribute", &evidence.attribute},
-                                  {"holder", &evidence.holder},
-                                  {"refused", &evidence.refused}}) {
-    *text ? json.text(key, **text) : json;
-  }
-  if (evidence.repair_bytes) {
-    json.number("repair_bytes", evidence.repair_bytes);
-  } else if (evidence.unrepaired) {
-    json.text("unrepaired", evidence.unrepaired);
-  }
-  if (evidence.recomputed_layout) {
-    json.raw("twin_shape", shape_json(*evidence.recomputed_layout));
-  }
-  return json.text("kind", evidence.kind)
+  json.text("kind", evidence.kind)
       .flag("raised", evidence.raised)
       .text("node", evidence.node)
       .text("role", evidence.role)
@@ -104,20 +66,17 @@ std::string evidence_json(const Evidence& evidence, const Trace& trace, Step ste
       .raw("write", moment_text(evidence.write))
       .raw("read", moment_json(evidence.read).number("pass", step.pass).number("marks", step.marks).str())
       .list("later", evidence.later, moment_text)
-      .raw("checkpoint", evidence.checkpoint ? moment_text(*evidence.checkpoint) : "null")
-      .flag("hooked", evidence.hooked)
-      .flag("recomputed", evidence.recomputed)
-      .flag("approximate", evidence.approximate)
-      .flag("updated", evidence.updated)
-      .flag("followed", evidence.followed)
-      .flag("reread", evidence.reread)
-      .flag("pinned", evidence.pinned)
-      .raw("training", !evidence.training   ? "null"
-                       : *evidence.training ? "true"
-                                            : "false")
-      .raw("gradients", evidence.gradients ? gradients_json(*evidence.gradients) : "null")
-      .raw("values", values_json(evidence.values))
-      .str();
+      .raw("checkpoint", evidence.checkpoint ? moment_text(*evidence.checkpoint) : "null");
+  for (const auto& [key, fact] : evidence.facts) {
+    const Moment* moment = std::get_if<Moment>(&fact.value);
+    json.raw(key, moment ? moment_text(*moment) : std::get<std::string>(fact.value));
+  }
+  if (evidence.repair_bytes) {
+    json.number("repair_bytes", evidence.repair_bytes);
+  } else if (evidence.unrepaired) {
+    json.text("unrepaired", evidence.unrepaired);
+  }
+  return json.raw("values", values_json(evidence.values)).str();
 }
 
 }  // namespace vprof

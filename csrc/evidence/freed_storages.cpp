@@ -1,37 +1,23 @@
-#include "evidence/freed_storages.h"
-
-#include <list>
-
-#include "core/blind_spots.h"
-#include "evidence/evidence.h"
+// Saves whose storage was freed, as FSDP does, and has not been filled again when backward reads them.
+//
+// That alone is no fault: the node may want only the shape, or a Function may gather the values itself. Of
+// the kernels that do need the values, some raise, some return garbage, and others read through the null
+// pointer and kill the process. So evidence is written before the node goes on. If the node ends, that is
+// withdrawn and replaced by evidence that says how it ended.
+#include "evidence/checks.h"
 
 namespace vprof {
-namespace {
 
-constexpr size_t kMostFreeings = 1 << 16;
-
-struct FreedRead {
-  const Node* node;
-  Evidence evidence;
-  std::optional<uint64_t> key;  // if it was written in advance
-};
-
-// Under g.lock. A storage is freed again at every step, and only the last call counts.
-auto& freeings = *new ska::flat_hash_map<const c10::StorageImpl*, Moment>;
-auto& freed_reads = *new std::list<FreedRead>;
-
-}  // namespace
-
-void note_freeing(const c10::StorageImpl& storage, Moment call) {
-  g.lock.check_held();
-  if (freeings.size() >= kMostFreeings) {
-    freeings.clear();
+void Checks::note_freeing(const Locked&, const c10::StorageImpl& storage, Moment call) {
+  constexpr size_t kMostFreeings = 1 << 16;
+  if (freeings_.size() >= kMostFreeings) {
+    freeings_.clear();
   }
-  freeings[&storage] = std::move(call);
+  freeings_[&storage] = std::move(call);
 }
 
-bool check_for_freed_storage(ThreadState& thread, const SavedVariable& saved, const Save& save,
-                             const at::Tensor& result) {
+bool Checks::check_for_freed_storage(ThreadState& thread, const SavedVariable& saved, const Save& save,
+                                     const at::Tensor& result) {
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   if (storage == nullptr || storage != save.storage() || result.numel() == 0 ||
       std::cmp_less_equal(TensorLayout(*result.unsafeGetTensorImpl()).bytes().end, storage->nbytes())) {
@@ -41,8 +27,9 @@ bool check_for_freed_storage(ThreadState& thread, const SavedVariable& saved, co
   Evidence& evidence = read.evidence;
   evidence.set_tensor(&save, result);
   evidence.set_node(*thread.node, thread.reader() ? &saved : nullptr);
-  std::unique_lock lock(g.lock);
-  if (const auto known = freeings.find(storage); known != freeings.end() && known->second.time > save.time) {
+  Locked lock;
+  if (const auto known = freeings_.find(storage);
+      known != freeings_.end() && known->second.time > save.time) {
     evidence.write = known->second;
   }
   lock.unlock();
@@ -51,16 +38,16 @@ bool check_for_freed_storage(ThreadState& thread, const SavedVariable& saved, co
   }
   thread.read_freed = true;
   lock.lock();
-  freed_reads.push_back(std::move(read));
+  freed_reads_.push_back(std::move(read));
   return true;
 }
 
-void conclude_freed_reads(const ThreadState& thread, bool raised_for_it) {
+void Checks::conclude_freed_reads(const ThreadState& thread, bool raised_for_it) {
   std::list<FreedRead> own;
-  std::unique_lock lock(g.lock);
-  for (auto each = freed_reads.begin(); each != freed_reads.end();) {
+  Locked lock;
+  for (auto each = freed_reads_.begin(); each != freed_reads_.end();) {
     const auto read = each++;
-    read->node == thread.node ? own.splice(own.end(), freed_reads, read) : void();
+    read->node == thread.node ? own.splice(own.end(), freed_reads_, read) : void();
   }
   for (const FreedRead& read : own) {
     for (const auto& [trace, step] : read.evidence.steps) {
@@ -71,8 +58,8 @@ void conclude_freed_reads(const ThreadState& thread, bool raised_for_it) {
   for (FreedRead& read : own) {
     Evidence& evidence = read.evidence;
     evidence.raised = raised_for_it;
-    evidence.survived = !raised_for_it;
-    if (read.key && evidence.survived) {
+    evidence.add_flag("survived", !raised_for_it);
+    if (read.key && !raised_for_it) {
       note_blind_spot(BlindSpot::FreedStorage, evidence.saved.site.get(), evidence.steps);
     }
     if (read.key || evidence.raised) {

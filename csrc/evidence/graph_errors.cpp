@@ -1,12 +1,5 @@
-#include "evidence/graph_errors.h"
-
-#include "core/python_calls.h"
-#include "evidence/conflicts.h"
-#include "evidence/evidence.h"
-#include "evidence/freed_storages.h"
-#include "evidence/ready_twice.h"
-#include "saves/freed_nodes.h"
-#include "saves/tag.h"
+// Explains a backward pass that is failing.
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
@@ -17,14 +10,16 @@ bool claim_explanation(const ThreadState& thread) {
 
 void record_freed(Evidence& evidence) {
   evidence.raised = true;
-  evidence.updated = evidence.saved.time != 0 && g.last_parameter_write > evidence.saved.time;
+  evidence.is_keyed_by_read = true;
+  evidence.add_flag("updated",
+                    evidence.saved.time != 0 && tracker.last_parameter_write > evidence.saved.time);
   record_evidence(evidence);
 }
 
 void record_freed_node(ThreadState& thread) {
   Evidence evidence("freed_graph", thread);
   evidence.set_node(*thread.node, nullptr);
-  if (const auto freed = find_freed_node(*thread.node)) {
+  if (const auto freed = tracker.saves().freed_nodes.find(*thread.node)) {
     evidence.saved = freed->saved;
     evidence.write = {.site = freed->freed_by, .time = freed->freed_at};
   }
@@ -48,7 +43,8 @@ void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& e
   const std::string_view message = error.what();
   auto says = [&](std::string_view words) { return message.find(words) != std::string_view::npos; };
   if (thread.read_freed) {
-    conclude_freed_reads(thread, std::ranges::any_of(error_phrases.freed_storage, says));
+    tracker.checks().conclude_freed_reads(thread,
+                                          std::ranges::any_of(tracker.checks().phrases.freed_storage, says));
   }
   // Without a pass, the same error could not be told apart as it leaves each enclosing node.
   if (thread.pass == nullptr) {
@@ -56,12 +52,12 @@ void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& e
   }
   if (thread.pass->outcome->conflicted) {
     record_waiting_conflicts(thread, task);
-  } else if (says(error_phrases.freed_graph) && claim_explanation(thread)) {
+  } else if (says(tracker.checks().phrases.freed_graph) && claim_explanation(thread)) {
     record_freed_node(thread);
-  } else if (says(error_phrases.reentrant_checkpoint) && claim_explanation(thread)) {
+  } else if (says(tracker.checks().phrases.reentrant_checkpoint) && claim_explanation(thread)) {
     record_reentrant_checkpoint(thread);
-  } else if (says(error_phrases.ready_twice) && claim_explanation(thread)) {
-    record_ready_twice(thread);
+  } else if (says(tracker.checks().phrases.ready_twice) && claim_explanation(thread)) {
+    tracker.checks().record_ready_twice(thread);
   }
 }
 

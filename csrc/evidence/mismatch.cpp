@@ -1,9 +1,5 @@
-#include "evidence/mismatch.h"
-
-#include "core/python_calls.h"
-#include "evidence/graph_errors.h"
-#include "evidence/pending.h"
-#include "origins/wrappers.h"
+// A checkpoint that recomputed something else. values/recomputation.h says how the two runs are matched.
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
@@ -11,10 +7,6 @@ namespace {
 // Once rounding has shown itself, later values can differ by more: a difference cancels, or a maximum moves.
 constexpr double kAfterRounding = 0.1;
 constexpr size_t kMostHarmlessPaths = 4096;
-
-// Under g.lock. Pairs of sites that differ between the two runs, and that an audit has found to save the
-// same.
-auto& harmless_paths = *new ska::flat_hash_set<uint64_t>;
 
 uint64_t path_key(const CheckpointedSave& save) {
   return mix(save.saved.site->key, save.recomputed->saved.site->key);
@@ -78,14 +70,13 @@ Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
     if (!took_other_path(save)) {
       return {save.sample && !is_same_memory(save) ? Verdict::Unclear : Verdict::Same};
     }
-    std::lock_guard lock(g.lock);
-    if (harmless_paths.count(path_key(save))) {
+    if (tracker.checks().is_harmless_path(Locked(), path_key(save))) {
       return {};
     }
     // Another line alone proves nothing: a first call often fills a cache, and then computes the same.
     return saved_other_parameter(save) ? Verdict{Verdict::Differs, "place"} : Verdict{Verdict::Unclear};
   }
-  Values values = result_of(comparison).values;
+  Values values = comparison.result().values;
   values.elements = save.layout->elements();
   if (values.state == ValuesState::Changed) {
     const bool is_exact =
@@ -100,10 +91,7 @@ Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
     after_rounding = true;
   }
   if (took_other_path(save)) {
-    std::lock_guard lock(g.lock);
-    if (harmless_paths.size() < kMostHarmlessPaths) {
-      harmless_paths.insert(path_key(save));
-    }
+    tracker.checks().note_harmless_path(path_key(save));
   }
   return {values.state == ValuesState::Changed ? Verdict::Unclear : Verdict::Same};
 }
@@ -111,12 +99,13 @@ Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
 // Needs the checkpoint's mutex.
 void describe(Evidence& evidence, const CheckpointedSave& save, const Verdict& verdict) {
   evidence.saved = save.saved;
-  evidence.hooked = evidence.recomputed = true;
-  evidence.differs = verdict.what;
+  evidence.add_flag("hooked");
+  evidence.add_flag("recomputed");
+  evidence.add_text("differs", verdict.what);
   evidence.values = verdict.values;
   if (save.recomputed) {
-    evidence.other = save.recomputed->saved;
-    evidence.recomputed_layout = save.recomputed->layout;
+    evidence.add_moment("twin", save.recomputed->saved);
+    save.recomputed->layout ? evidence.add_json("twin_shape", shape_json(*save.recomputed->layout)) : void();
   }
   if (save.layout) {
     evidence.subject = {save.name, save.storage, {}, *save.layout, true, save.saved.device_stream.device};
@@ -132,7 +121,7 @@ Verdict judge_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, co
   for (const auto& save : saves) {
     if (save && save->recomputed) {
       verdict = judge(*save, after_rounding);
-      if (verdict.result == Verdict::Differs && !evidence.differs) {
+      if (verdict.result == Verdict::Differs && !evidence.facts.contains("differs")) {
         describe(evidence, *save, verdict);
       }
       if (save.get() == last) {
@@ -164,6 +153,13 @@ void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save) {
 
 }  // namespace
 
+void Checks::note_harmless_path(uint64_t key) {
+  const Locked lock;
+  if (harmless_paths_.size() < kMostHarmlessPaths) {
+    harmless_paths_.insert(key);
+  }
+}
+
 void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
                       const at::Tensor& result) {
   const auto parts = plain_parts(result);
@@ -185,27 +181,27 @@ void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSav
   } else {
     // The saves before this one are released before the answer comes, and may hold the first difference.
     const auto kept = save->checkpoint->live_saves();
-    when_ready(
-        device, evidence.steps, [=] { return is_ready(comparison); },
+    tracker.values().when_ready(
+        device, evidence.steps, [=] { return comparison.is_ready(); },
         [evidence, save, kept]() mutable { conclude_recomputed(evidence, *save); });
   }
 }
 
 void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, size_t recomputed_saves) {
   python_calls::Gil gil;
-  const bool refused = gil.raising() == error_phrases.checkpoint_error;
+  const bool refused = gil.raising() == tracker.checks().phrases.checkpoint_error;
   Evidence evidence("recompute_mismatch", thread);
   evidence.raised = true;
   const auto saves = checkpoint.live_saves();
   std::unique_lock lock(checkpoint.mutex);
   // Any other error may have a cause of its own, such as a lack of memory. Then only a change of shape is
   // reported, which PyTorch would have refused next.
-  for (size_t index = 0; index < saves.size() && !evidence.differs; ++index) {
+  for (size_t index = 0; index < saves.size() && !evidence.facts.contains("differs"); ++index) {
     if (const auto& save = saves[index]; save && save->recomputed && has_other_shape(*save)) {
       describe(evidence, *save, {Verdict::Differs, "shape"});
     }
   }
-  if (refused && !evidence.differs && recomputed_saves != saves.size()) {
+  if (refused && !evidence.facts.contains("differs") && recomputed_saves != saves.size()) {
     // Where one run saves more than the other, the first save that is out of step shows where they part.
     std::shared_ptr<CheckpointedSave> parting;
     for (size_t index = 0; index < saves.size(); ++index) {
@@ -221,7 +217,7 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
     }
   }
   lock.unlock();
-  if (evidence.differs) {
+  if (evidence.facts.contains("differs")) {
     record_evidence(evidence);
   }
 }

@@ -1,13 +1,7 @@
-#include "evidence/nan.h"
-
-#include <algorithm>
+// nan=True: finds the first node of a pass that returns a NaN from input that has none.
 #include <cmath>
-#include <deque>
 
-#include "core/open_traces.h"
-#include "core/python_calls.h"
-#include "evidence/evidence.h"
-#include "saves/tag.h"
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
@@ -100,31 +94,48 @@ std::optional<Moment> nearest_save(Node& start) {
   return std::nullopt;
 }
 
+// What tells a fault from the habits of mixed-precision training. Occurrences need agree only roughly in
+// sizes.
+void describe_gradients(Evidence& evidence, Node& node, size_t output, Extent given, Extent returned) {
+  const PassOutcome& outcome = *evidence.pass->outcome;
+  const double loss_scale = outcome.loss_scale;
+  std::vector<std::string> leaf_attributes;
+  if (python_calls::Gil gil; gil && compat::is_functions_leaf_gradient(node, output)) {
+    leaf_attributes = compat::tensor_attributes_of_leaf(node, output);
+  }
+  Json json;
+  json.flag("half_precision", outcome.half_precision)
+      .flag("infinite_input", given.infinite)
+      .flag("infinite_output", returned.infinite)
+      .list("leaf_attributes", leaf_attributes, Json::quoted);
+  auto order = [](double size) { return size < 1 ? 0 : 1 + std::ilogb(size); };
+  const uint64_t identity = mix(mix(order(loss_scale), json.str()), (order(given.largest_finite) + 7) / 8);
+  json.real("loss_scale", loss_scale > 0 ? std::optional(loss_scale) : std::nullopt)
+      .real("largest_input", given.largest_finite);
+  evidence.add_json("gradients", json.str(), identity);
+}
+
 void record_nan(ThreadState& thread, const variable_list& outputs, size_t index,
                 const variable_list& inputs) {
   Evidence evidence("nan", thread);
   evidence.set_node(*thread.node, nullptr);
   evidence.set_tensor(nullptr, outputs[index]);
-  const PassOutcome& outcome = *thread.pass->outcome;
-  const Extent given = extent_of(inputs);
-  evidence.gradients = {outcome.loss_scale, outcome.half_precision,      given.largest_finite,
-                        given.infinite,     extent_of(outputs).infinite, {}};
-  if (python_calls::Gil gil; gil && compat::is_functions_leaf_gradient(*thread.node, index)) {
-    evidence.gradients->leaf_attributes = compat::tensor_attributes_of_leaf(*thread.node, index);
-  }
+  describe_gradients(evidence, *thread.node, index, extent_of(inputs), extent_of(outputs));
   evidence.write = evidence.read;
   std::optional<Moment> saved;
+  bool approximate;
   {
-    std::lock_guard lock(g.lock);
+    const Locked lock;
     saved = evidence.pass->outcome->last_saved;
-    evidence.approximate = evidence.pass->outcome->last_reader != thread.node;
+    approximate = evidence.pass->outcome->last_reader != thread.node;
   }
-  if (python_calls::Gil gil; gil && evidence.approximate) {
-    evidence.approximate = !first_save_of(*thread.node);
+  if (python_calls::Gil gil; gil && approximate) {
+    approximate = !first_save_of(*thread.node);
     if (auto nearest = nearest_save(*thread.node)) {
       saved = nearest;
     }
   }
+  evidence.add_flag("approximate", approximate);
   evidence.saved = saved.value_or(Moment{});
   record_evidence(evidence);
 }
@@ -139,7 +150,7 @@ void check_for_nan(const variable_list& outputs, const variable_list& inputs) {
         return gradient.defined() && plain_storage(*gradient.unsafeGetTensorImpl()) &&
                compat::may_be_capturing(gradient.device());
       })) {
-    return count_in_traces(&StatusSlot::unchecked);
+    return tracker.traces().count(&StatusSlot::unchecked);
   }
   note_precision(outcome, outputs, inputs);
   for (size_t index = 0; index < outputs.size(); ++index) {
@@ -176,7 +187,7 @@ void watch_for_nan(Node& node) {
     return;
   }
   // The hook stays, so that two threads running one node never change its list under each other.
-  std::lock_guard lock(g.lock);
+  const Locked lock;
   auto& hooks = node.post_hooks();
   if (std::ranges::none_of(hooks, [](const auto& hook) { return dynamic_cast<NanHook*>(hook.get()); })) {
     hooks.insert(hooks.begin(), std::make_unique<NanHook>());

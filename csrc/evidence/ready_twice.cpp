@@ -1,62 +1,49 @@
-#include "evidence/ready_twice.h"
-
-#include "evidence/evidence.h"
+// DDP takes each parameter's gradient once for each forward, from a hook on the node that accumulates it. Its
+// error for a second arrival names neither, so the arrivals since the last forward are remembered here.
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
 
 constexpr size_t kMostArrivals = 1 << 16;
 
-// A pass that has accumulated gradients. Its nodes begin at `first` in `ready_nodes`.
-struct Arrival {
-  uint32_t pass;
-  size_t first;
-  Moment call;  // of the checkpoint if it is one's, or else of backward
-  bool is_checkpoint;
-};
-
-// Under g.lock.
-auto& arrivals = *new std::vector<Arrival>;
-auto& ready_nodes = *new std::vector<const Node*>;  // only ever compared
-uint64_t saves_at_last_arrival = 0;
-
 const Pass& top_level(const Pass& pass) {
   return pass.outer ? top_level(*pass.outer) : pass;
 }
 
-Arrival arrival_of(const Pass& pass) {
-  return {pass.id, ready_nodes.size(), pass.checkpoint.value_or(pass.call), pass.checkpoint.has_value()};
-}
-
-// Needs the lock. Saves that were made between two backward calls show that there has been a forward.
-void forget_earlier_step(const Pass& pass) {
-  if (top_level(pass).older_saves > saves_at_last_arrival || ready_nodes.size() >= kMostArrivals) {
-    arrivals.clear();
-    ready_nodes.clear();
-  }
-}
-
 }  // namespace
 
-void note_gradient_ready(const ThreadState& thread) {
-  std::lock_guard lock(g.lock);
-  forget_earlier_step(*thread.pass);
-  if (arrivals.empty() || arrivals.back().pass != thread.pass->id) {
-    arrivals.push_back(arrival_of(*thread.pass));
+// Saves that were made between two backward calls show that there has been a forward.
+void Checks::forget_earlier_step(const Locked&, const Pass& pass) {
+  if (top_level(pass).older_saves > saves_at_last_arrival_ || ready_nodes_.size() >= kMostArrivals) {
+    arrivals_.clear();
+    ready_nodes_.clear();
   }
-  ready_nodes.push_back(thread.node);
-  saves_at_last_arrival = g.last_serial.load(std::memory_order_relaxed);
 }
 
-void record_ready_twice(const ThreadState& thread) {
-  std::unique_lock lock(g.lock);
-  forget_earlier_step(*thread.pass);
+Checks::Arrival Checks::arrival_of(const Pass& pass) const {
+  return {pass.id, ready_nodes_.size(), pass.checkpoint.value_or(pass.call), pass.checkpoint.has_value()};
+}
+
+void Checks::note_gradient_ready(const ThreadState& thread) {
+  const Locked lock;
+  forget_earlier_step(lock, *thread.pass);
+  if (arrivals_.empty() || arrivals_.back().pass != thread.pass->id) {
+    arrivals_.push_back(arrival_of(*thread.pass));
+  }
+  ready_nodes_.push_back(thread.node);
+  saves_at_last_arrival_ = tracker.last_serial.load(std::memory_order_relaxed);
+}
+
+void Checks::record_ready_twice(const ThreadState& thread) {
+  Locked lock;
+  forget_earlier_step(lock, *thread.pass);
   const Arrival second = arrival_of(*thread.pass);
   Arrival first{};
-  if (const auto node = std::find(ready_nodes.rbegin(), ready_nodes.rend(), thread.node);
-      node != ready_nodes.rend()) {
-    const size_t position = ready_nodes.rend() - node - 1;
-    first = std::ranges::upper_bound(arrivals, position, {}, &Arrival::first)[-1];
+  if (const auto node = std::find(ready_nodes_.rbegin(), ready_nodes_.rend(), thread.node);
+      node != ready_nodes_.rend()) {
+    const size_t position = ready_nodes_.rend() - node - 1;
+    first = std::ranges::upper_bound(arrivals_, position, {}, &Arrival::first)[-1];
   }
   lock.unlock();
   Evidence evidence(first.is_checkpoint || second.is_checkpoint ? "reentrant_checkpoint" : "ready_twice",
@@ -67,8 +54,9 @@ void record_ready_twice(const ThreadState& thread) {
   evidence.write = evidence.read;
   const bool shows_second = second.is_checkpoint && !first.is_checkpoint;
   evidence.saved = shows_second ? second.call : first.call;
-  evidence.other = shows_second ? first.call : second.call;
-  evidence.refused = first.is_checkpoint && second.is_checkpoint ? "two_checkpoints" : "ready_twice";
+  evidence.add_moment("twin", shows_second ? first.call : second.call);
+  evidence.add_text("refused",
+                    first.is_checkpoint && second.is_checkpoint ? "two_checkpoints" : "ready_twice");
   record_evidence(evidence);
 }
 

@@ -1,12 +1,5 @@
 #include "evidence/shared_gradients.h"
 
-#include "core/blind_spots.h"
-#include "core/python_calls.h"
-#include "evidence/silent.h"
-#include "origins/wrappers.h"
-#include "saves/audit.h"
-#include "saves/tag.h"
-
 namespace vprof {
 namespace {
 
@@ -15,7 +8,6 @@ namespace {
 constexpr int64_t kLooksAtOnce = 1 << 15;
 constexpr int64_t kLooksForANode = 16;
 constexpr int64_t kLooksAfterWrites = 1 << 19;
-std::atomic<int64_t> looks_left_after_writes{kLooksAfterWrites};
 
 // A wrapper's storage has no memory, but still tells which gradients are the same.
 const c10::StorageImpl* storage_of(const at::Tensor& gradient) {
@@ -57,7 +49,7 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
         (gradient.use_count() == 1 && gradient.storage().use_count() == 1)) {
       continue;
     }
-    with_leaves_ |= g.auditing && gradient.storage().use_count() > 1u + gradient.is_view();
+    with_leaves_ |= tracker.auditing && gradient.storage().use_count() > 1u + gradient.is_view();
     if (const int times = inputs.size() == 1 ? 1 : ++times_given[gradient.unsafeGetTensorImpl()];
         times == 1) {
       own.push_back(gradient);
@@ -69,8 +61,8 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
     return;
   }
   thread.pass->outcome->gradient_looks_left += kLooksForANode;
-  if (looks_left_after_writes.load(std::memory_order_relaxed) < kLooksAfterWrites) {
-    looks_left_after_writes += kLooksForANode;
+  if (auto& left = tracker.checks().looks_left_after_writes; left.load(std::memory_order_relaxed) < 0) {
+    left += kLooksForANode;
   }
   if (const auto waiting = search(own, /*is_needed=*/false)) {
     ska::flat_hash_set<uint64_t> seen;  // a sum of many gives them all one gradient
@@ -91,8 +83,8 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
 std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std::span<const at::Tensor> own,
                                                                             bool is_needed) {
   std::atomic<int64_t>& left =
-      is_needed ? looks_left_after_writes : thread_.pass->outcome->gradient_looks_left;
-  const int64_t most = left + (is_needed ? 0 : kLooksAtOnce);
+      is_needed ? tracker.checks().looks_left_after_writes : thread_.pass->outcome->gradient_looks_left;
+  const int64_t most = left + (is_needed ? kLooksAfterWrites : kLooksAtOnce);
   if (most <= 0) {
     return std::nullopt;
   }
@@ -116,9 +108,9 @@ std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std:
 
 void SharedGradients::watch(const compat::WaitingGradient& waiting, bool is_own) {
   for (at::Tensor& values : plain_parts(waiting.gradient)) {
-    auto save = make_standalone_save(values.unsafeGetTensorImpl(), thread_.pass->call.site.get());
-    if (g.auditing) {
-      audit_save(*save, *values.unsafeGetTensorImpl());
+    auto save = tracker.values().watch(*values.unsafeGetTensorImpl(), thread_.pass->call.site.get());
+    if (tracker.auditing) {
+      tracker.values().audits.audit(*save, *values.unsafeGetTensorImpl());
     }
     watched_.push_back({waiting, is_own, std::move(values), std::move(save)});
   }
@@ -146,7 +138,7 @@ void SharedGradients::check(Watched& watched, bool results_are_out) {
     // The node's own results would be taken for another branch's gradient.
     const auto others = results_are_out ? std::nullopt : search({&waiting.gradient, 1}, /*is_needed=*/true);
     if (history && (!others || others->empty())) {
-      history->note(CopyPolicy::Outcome::NotUsed);
+      history->note(Budget::Outcome::Unused);
     }
     if (others && others->empty()) {
       return;
@@ -164,7 +156,7 @@ void SharedGradients::check(Watched& watched, bool results_are_out) {
     evidence.node.reset();
     evidence.needed.clear();
     if (waiting.receiver) {
-      evidence.holder = waiting.receiver->name();
+      evidence.add_text("holder", waiting.receiver->name());
     }
     if (Node* source = compat::common_source(task_, waiting.receiver.get(), waiting.input, *thread_.node)) {
       evidence.node = source->name();

@@ -3,7 +3,7 @@
 // An addition's backward hands one tensor to both of its branches, and a view's hands on a view of it.
 // PyTorch's own nodes never write to their gradient, but a Function's backward or a hook can, and then the
 // other branch gets the result. So while such Python code runs, each gradient that the engine holds for
-// another node in the same memory is followed as a standalone save, and is checked when the code has
+// another node in the same memory is watched, and is checked when the code has
 // returned. On audited steps that goes for a leaf's `.grad` too, which may be such a view.
 //
 // The engine adds a gradient in place only into a tensor that nobody else holds. So the check runs in a hook
@@ -15,8 +15,7 @@
 // and the search is made only if that has been written to.
 #pragma once
 
-#include "compat/engine.h"
-#include "saves/pool.h"
+#include "evidence/checks.h"
 
 namespace vprof {
 

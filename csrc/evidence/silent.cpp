@@ -1,15 +1,10 @@
-#include "evidence/silent.h"
-
-#include "evidence/pending.h"
-#include "saves/audit.h"
-#include "saves/checkpoints.h"
-#include "saves/fingerprint.h"
-#include "saves/writer_search.h"
+// Silent changes: saves that pass PyTorch's version check although their values have changed.
+#include "evidence/checks.h"
 
 namespace vprof {
 namespace {
 
-using Outcome = CopyPolicy::Outcome;
+using Outcome = Budget::Outcome;
 using State = Comparison::State;
 
 // A reversible layer frees its input and refills it from its output, with the rounding of all later layers.
@@ -23,7 +18,7 @@ struct Suspect {
   std::shared_ptr<Download> fingerprint_differs;
   SitePtr site;
   TensorLayout layout;
-  int64_t guarded_elements = 0;  // where more than the save was compared, that many
+  int64_t watched_elements = 0;  // where more than the save was compared, that many
   bool in_flight = false;        // see Sample
   double tolerance = 0;
   bool can_be_watched = false;
@@ -33,7 +28,8 @@ struct Suspect {
   bool compared() const { return comparison.state >= State::Equal; }
   bool waits() const { return comparison.difference || sample.difference || fingerprint_differs; }
   bool ready() const {
-    return is_ready(comparison) && is_ready(sample) && (!fingerprint_differs || fingerprint_differs->ready());
+    return comparison.is_ready() && sample.is_ready() &&
+           (!fingerprint_differs || fingerprint_differs->ready());
   }
 };
 
@@ -42,7 +38,7 @@ struct Change : Difference {
 };
 
 std::optional<Change> change_in_sample(const Suspect& suspect, const TraceSteps& traces) {
-  Difference difference = suspect.sample.difference ? result_of(suspect.sample) : Difference{};
+  Difference difference = suspect.sample.difference ? suspect.sample.result() : Difference{};
   if (difference.values.state != ValuesState::Changed) {
     return std::nullopt;
   }
@@ -62,21 +58,21 @@ std::optional<Change> change_in_sample(const Suspect& suspect, const TraceSteps&
 std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces) {
   const Comparison& comparison = suspect.comparison;
   const int64_t elements = suspect.layout.elements();
-  Difference difference = suspect.compared() ? result_of(comparison) : Difference{};
+  Difference difference = suspect.compared() ? comparison.result() : Difference{};
   Values& values = difference.values;
   const bool changed = values.state == ValuesState::Changed;
   if (comparison.claim) {
-    copy_policy.note(*comparison.claim, changed                         ? Outcome::Changed
-                                        : comparison.writers.size() > 1 ? Outcome::Restored
-                                                                        : Outcome::Equal);
+    tracker.values().budget.note(*comparison.claim, changed                         ? Outcome::Changed
+                                                    : comparison.writers.size() > 1 ? Outcome::Restored
+                                                                                    : Outcome::Harmless);
   }
   // A fingerprint dates from the save itself and covers every element, so where there is one it decides.
   if (suspect.fingerprint_differs && !*suspect.fingerprint_differs->wait<bool>()) {
     return std::nullopt;
   }
   // Where the save is a part of what was compared, a change is surely in that part only if all has changed.
-  if (changed && (suspect.guarded_elements == 0 || values.changed == suspect.guarded_elements)) {
-    values = suspect.guarded_elements == 0
+  if (changed && (suspect.watched_elements == 0 || values.changed == suspect.watched_elements)) {
+    values = suspect.watched_elements == 0
                  ? values
                  : Values{.state = ValuesState::Changed, .changed = elements, .compared = elements};
     values.elements = elements;
@@ -101,27 +97,27 @@ void blame_unseen_writer(Evidence& evidence, const Suspect& suspect) {
     evidence.write = *suspect.refill;
   } else if (comparison.state != State::Untouched && !(comparison.followed && comparison.covered)) {
     // An operator wrote without a copy being made, so that may have been it.
-    evidence.followed = false;
+    evidence.add_json("followed", "false");
     evidence.set_write({}, comparison.writes);
   } else if (found.writer) {
     evidence.write = *found.writer;
-    evidence.traced = true;
+    evidence.add_flag("traced");
   } else if (found.noticed) {
-    evidence.intact = found.intact;
-    evidence.noticed = found.noticed;
+    evidence.add_moment("intact", *found.intact);
+    evidence.add_moment("noticed", *found.noticed);
   } else if (suspect.can_be_watched) {
-    request_writer_search(*suspect.site, suspect.layout, evidence.values);
+    tracker.values().writer_search.request(*suspect.site, suspect.layout, evidence.values);
   }
 }
 
 void record_change(Evidence& evidence, const Suspect& suspect, const Change& change) {
   const Comparison& comparison = suspect.comparison;
   evidence.values = change.values;
-  evidence.sampled = change.sampled;
+  evidence.add_flag("sampled", change.sampled);
   if (change.first_writer <= comparison.writers.size()) {
     evidence.set_write(comparison.writers[change.first_writer - 1], comparison.writes);
-    evidence.followed = comparison.followed;
-    if (evidence.write.site && !evidence.write.version && !evidence.hooked) {
+    comparison.followed ? void() : evidence.add_json("followed", "false");
+    if (evidence.write.site && !evidence.write.version && !evidence.facts.contains("hooked")) {
       evidence.write.version = evidence.saved.version;
     }
   } else {
@@ -138,7 +134,7 @@ void compare_snapshot(Suspect& suspect, OverwriteHistory& history, const at::Ten
   } else if (replayed) {
     suspect.comparison = history.compare_recomputed(*result.unsafeGetTensorImpl());
   } else {
-    history.note(Outcome::NotUsed);
+    history.note(Outcome::Unused);
   }
   if (suspect.comparison.state == State::Unchecked) {
     history.note(Outcome::Unchecked);
@@ -166,15 +162,15 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
                              const Repair& repair) {
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   const uint32_t pass = thread.pass ? thread.pass->id : 0;
-  std::unique_lock lock(g.lock);
+  Locked lock;
   const SaveExtras extras = save.extras ? *save.extras : SaveExtras();
   const bool displaced = extras.displaced != Displaced::No;
   if ((save.exempt && !displaced) || save.storage() == nullptr || save.consumed) {
     return;
   }
-  const auto history = displaced ? nullptr : extras.guard_history ? extras.guard_history : save.history;
-  const bool replayed = was_replayed(storage);
-  const auto update = displaced ? update_since(save.time) : std::nullopt;
+  const auto history = displaced ? nullptr : extras.watch_history ? extras.watch_history : save.history;
+  const bool replayed = tracker.saves().checkpoints.was_replayed(lock, storage);
+  const auto update = displaced ? tracker.values().audits.update_since(lock, save.time) : std::nullopt;
   lock.unlock();
 
   // Without hooks, what backward gets is the saved tensor itself, wherever `p.data = new` may have put it.
@@ -183,12 +179,12 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   Suspect suspect;
   suspect.site = save.moment().site;
   suspect.layout = save.layout;
-  suspect.guarded_elements = extras.guarded_elements;
+  suspect.watched_elements = extras.watched_elements;
   suspect.refill = extras.refill;
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
   suspect.can_be_watched = suspect.site && same_storage && !displaced;
   if (history) {
-    compare_snapshot(suspect, *history, result, in_place, !save.hooked && !extras.guard_history, replayed,
+    compare_snapshot(suspect, *history, result, in_place, !save.hooked && !extras.watch_history, replayed,
                      pass);
   }
   // A node that fetches a save twice may have used it as scratch memory in between.
@@ -197,13 +193,13 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
     suspect.sample = extras.sample->compare(layout, result.storage());
     suspect.in_flight = extras.sample->in_flight && !displaced;
   }
-  if (extras.watched) {
-    suspect.found = conclude_writer_search(thread, extras.watched);
+  if (extras.searched) {
+    suspect.found = tracker.values().writer_search.conclude(thread, extras.searched);
   }
-  if (extras.fingerprint.defined() && !extras.guard_history && same_storage && !displaced) {
+  if (extras.fingerprint.defined() && !extras.watch_history && same_storage && !displaced) {
     compare_fingerprint(suspect, extras, result.storage());
   }
-  // Each repair is a finding, also where the policy had no time for a snapshot.
+  // Each repair is a finding, also where the budget had no time for a snapshot.
   if (repair.values.defined() && !suspect.comparison.covered && !suspect.fingerprint_differs) {
     const Unobserved unobserved(result.device());
     suspect.fingerprint_differs = std::make_shared<Download>(any_differs(result, repair.values));
@@ -223,7 +219,7 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   // Where the answer is at hand and says that all is well, the evidence need not even be gathered.
   const c10::Device device = result.device();
   const bool at_hand = device.is_cpu() || !suspect.waits();
-  const auto change = at_hand ? conclude(suspect, current_steps(thread)) : std::nullopt;
+  const auto change = at_hand ? conclude(suspect, tracker.traces().current_steps(thread)) : std::nullopt;
   if (at_hand && !change) {
     return;
   }
@@ -232,12 +228,12 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   if (Node* node = thread.reader()) {
     evidence.set_node(*node, saved);
   }
-  evidence.recomputed = !in_place;
   evidence.checkpoint = extras.checkpoint;
-  evidence.reread = save.read_by != 0;
-  evidence.pinned = compat::is_pinned(result.storage());
-  evidence.refilled = displaced;
-  evidence.update = update;
+  evidence.add_flag("recomputed", !in_place);
+  evidence.add_flag("reread", save.read_by != 0);
+  evidence.add_flag("pinned", compat::is_pinned(result.storage()));
+  evidence.add_flag("refilled", displaced);
+  update ? evidence.add_moment("update", *update) : void();
   evidence.set_repair(repair);
   if (amend) {
     amend(evidence);
@@ -249,8 +245,8 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   // spend on what is probably healthy: a save that no write has touched, or one whose like has been found
   // equal.
   const auto& claim = suspect.comparison.claim;
-  name_subject(evidence, !evidence.subject->name && claim && !claim->found_equal_before);
-  when_ready(
+  name_subject(evidence, !evidence.subject->name && claim && !claim->was_harmless);
+  tracker.values().when_ready(
       device, evidence.steps, [=] { return suspect.ready(); },
       [=]() mutable {
         if (const auto late = conclude(suspect, evidence.steps)) {
@@ -275,9 +271,9 @@ void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison&
       record_change(evidence, suspect, *change);
     }
   };
-  suspect.ready()
-      ? judge()
-      : when_ready(save.device_stream.device, evidence.steps, [=] { return suspect.ready(); }, judge);
+  suspect.ready() ? judge()
+                  : tracker.values().when_ready(
+                        save.device_stream.device, evidence.steps, [=] { return suspect.ready(); }, judge);
 }
 
 }  // namespace vprof

@@ -1,28 +1,15 @@
 // Replacements for autograd's own functions. Each first tests whether there is anything to record, and always
 // calls the original. Only the original may throw, so all of our work runs inside shielded(). The
-// exception is report_evidence(), which raises where the program has asked for that.
+// exception is Checks::report_evidence, which raises where the program has asked for that.
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "compat/symbols.h"
-#include "events/on_backward.h"
-#include "events/on_bump.h"
 #include "events/on_function.h"
-#include "events/on_read.h"
-#include "events/on_save.h"
 #include "events/on_write.h"
-#include "evidence/freed_storages.h"
-#include "evidence/graph_errors.h"
-#include "evidence/mismatch.h"
-#include "evidence/nan.h"
-#include "evidence/ready_twice.h"
-#include "evidence/refusals.h"
-#include "evidence/unreported.h"
 #include "hooks/hooks.h"
 #include "hooks/slots.h"
-#include "origins/protected_tensors.h"
-#include "saves/freed_nodes.h"
 
 namespace vprof {
 namespace {
@@ -44,7 +31,8 @@ VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, boo
   if (!recording() || !tensor.defined()) {
     return original<construct_save>(self, tensor, is_output, is_inplace_on_view);
   }
-  prefetch_for_save(*tensor.unsafeGetTensorImpl());
+  tracker.saves().prefetch(*tensor.unsafeGetTensorImpl());
+  tracker.origins().names.prefetch(*tensor.unsafeGetTensorImpl());
   try {
     original<construct_save>(self, tensor, is_output, is_inplace_on_view);
   } catch (const std::exception&) {
@@ -62,7 +50,7 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     compat::listing->push_back(self);
     return {};
   }
-  Save* save = save_of(*self);
+  Save* save = tracker.saves().save_of(*self);
   at::Tensor repaired;
   shielded([&] { repaired = before_read(thread, *self, save, saved_for); });
   at::Tensor result = repaired.defined() ? repaired : [&] {
@@ -73,7 +61,7 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     const auto checkpoint = save->extras->checkpointed->checkpoint;
     const Recomputation recomputation(thread, checkpoint);
     std::optional<Restoration> restoration;
-    if (repairing() && thread.pass != nullptr && Backup::bytes_held() != 0) {
+    if (repairing() && thread.pass != nullptr && tracker.values().budget.bytes_held(Use::Backup) != 0) {
       shielded([&] { restoration.emplace(thread, checkpoint.get()); });
     }
     try {
@@ -95,7 +83,8 @@ at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
   if (recording() && !compat::saved_nothing(*self)) {
     ThreadState& thread = this_thread();
     bool plain = false;
-    shielded([&] { plain = thread.depth == 0 && note_plain_read(thread, *self, save_of(*self)); });
+    shielded(
+        [&] { plain = thread.depth == 0 && note_plain_read(thread, *self, tracker.saves().save_of(*self)); });
     if (!plain) [[unlikely]] {
       return unpack_and_check(self, saved_for);
     }
@@ -109,7 +98,9 @@ void register_hooks(SavedVariable* self, std::unique_ptr<torch::autograd::SavedV
 }
 
 VPROF_HOT void release_save(SavedVariable* self) {
-  shielded([&] { on_release(*self); });
+  if (Save* save = tracker.saves().save_of(*self); save != nullptr && !save->released) {
+    shielded([&] { tracker.saves().release(*save, this_thread().pass); });
+  }
   original<release_save>(self);
 }
 
@@ -124,7 +115,7 @@ VPROF_HOT void bump_version(const at::Tensor& tensor) {
 }
 
 void set_data(const at::TensorBase* self, const at::TensorBase& values) {
-  if (g.indexed.load(std::memory_order_relaxed) == 0 || !self->defined() || !values.defined()) {
+  if (tracker.indexed.load(std::memory_order_relaxed) == 0 || !self->defined() || !values.defined()) {
     return original<set_data>(self, values);
   }
   Write::assign_data(
@@ -136,7 +127,7 @@ VPROF_HOT void set_autograd_meta(c10::TensorImpl* self, std::unique_ptr<c10::Aut
   original<set_autograd_meta>(self, std::move(meta));
   if (recording() && (compat::was_told_to_require_grad(*self) || compat::protected_view(*self)))
       [[unlikely]] {
-    shielded([&] { note_protected(*self); });
+    shielded([&] { tracker.origins().protected_tensors.note(*self); });
   }
 }
 
@@ -144,7 +135,7 @@ void set_requires_grad(c10::TensorImpl* self, bool wanted) {
   const bool is_new = wanted && recording() && !self->requires_grad();
   original<set_requires_grad>(self, wanted);
   if (is_new && !compat::protected_view(*self)) {
-    shielded([&] { note_protected(*self); });
+    shielded([&] { tracker.origins().protected_tensors.note(*self); });
   }
 }
 
@@ -162,8 +153,9 @@ void fail_check(const char* function, const char* file, uint32_t line, const cha
   const c10::TensorImpl* leaf = std::exchange(thread_state.last_leaf, nullptr);
   const std::string_view message = text ? text : "";
   if (leaf != nullptr && recording() &&
-      (message.starts_with(error_phrases.leaf) || message.starts_with(error_phrases.view_of_leaf))) {
-    shielded([&] { on_refused_leaf(*leaf, message); });
+      (message.starts_with(tracker.checks().phrases.leaf) ||
+       message.starts_with(tracker.checks().phrases.view_of_leaf))) {
+    shielded([&] { tracker.checks().on_refused_leaf(*leaf, message); });
   }
   original<fail_check>(function, file, line, text);
 }
@@ -173,7 +165,7 @@ void check_view(compat::ViewMeta* view, bool through_base) {
     original<check_view>(view, through_base);
   } catch (const std::exception&) {
     if (recording() && !through_base) {
-      shielded([&] { on_refused_view(*view); });
+      shielded([&] { tracker.checks().on_refused_view(*view); });
     }
     throw;
   }
@@ -232,11 +224,11 @@ struct Execute<Result (Engine::*)(const torch::autograd::edge_list&, const std::
       result = original<call>(self, roots, gradients, rest...);
     } catch (const std::exception&) {
       shielded([&] { end_pass(*pass, true); });
-      report_evidence(pass.get(), /*may_raise=*/false);
+      tracker.checks().report_evidence(pass.get(), /*may_raise=*/false);
       throw;
     }
     shielded([&] { end_pass(*pass, false); });
-    report_evidence(pass.get(), /*may_raise=*/true);
+    tracker.checks().report_evidence(pass.get(), /*may_raise=*/true);
     return result;
   }
 };
@@ -259,7 +251,7 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
 
   [[gnu::noinline]] static void run_for_another(ThreadState& thread, Engine* self, Task task, Node* node,
                                                 Rest... rest) {
-    run(thread, borrow_pass(*task).get(), self, task, node, rest...);
+    run(thread, tracker.traces().borrow_pass(*task).get(), self, task, node, rest...);
   }
 
   [[gnu::noinline]] static void run_python(ThreadState& thread, Engine* self, Task task, Node* node,
@@ -295,13 +287,13 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
       throw;
     }
     if (thread.read_freed) [[unlikely]] {
-      shielded([&] { conclude_freed_reads(thread, /*raised_for_it=*/false); });
+      shielded([&] { tracker.checks().conclude_freed_reads(thread, /*raised_for_it=*/false); });
     }
     if (&typeid(*node) == &compat::accumulator_type && !node->post_hooks().empty() && thread.pass) {
-      shielded([&] { note_gradient_ready(thread); });
+      shielded([&] { tracker.checks().note_gradient_ready(thread); });
     }
     if (&typeid(*node) == &compat::copy_slices_type && !thread.keep_graph && thread.pass) [[unlikely]] {
-      shielded([&] { note_view_write_freed(thread); });
+      shielded([&] { tracker.saves().freed_nodes.note_view_write_freed(thread); });
     }
   }
 };

@@ -35,7 +35,7 @@ constexpr c10::DispatchKeySet kBelowUs(c10::DispatchKeySet::FULL_AFTER, c10::Dis
 
 // A forked child records nothing, until a collective shows it to be a rank of its own.
 void wake_forked_rank() {
-  if (this_thread().depth == 0 && g.may_become_rank.exchange(false)) {
+  if (this_thread().depth == 0 && tracker.may_become_rank.exchange(false)) {
     if (python_calls::Gil gil; gil) {
       python_calls::call("resume_in_rank", py::tuple());
     }
@@ -48,7 +48,7 @@ class BoxedKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     Writer* writer = writer_.load(std::memory_order_acquire);
-    if (writer != nullptr && writer->op.collective && g.may_become_rank.load(std::memory_order_relaxed))
+    if (writer != nullptr && writer->op.collective && tracker.may_become_rank.load(std::memory_order_relaxed))
         [[unlikely]] {
       shielded(wake_forked_rank);
     }
@@ -104,7 +104,7 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
       return call_with_write(keys, std::forward<Arguments>(arguments)...);
     }
     const uint32_t version = compat::version_of(tensor);
-    prefetch_name(tensor);
+    tracker.origins().names.prefetch(tensor);
     Result result = [&]() -> Result {
       ScopedCount nested(thread->depth);
       return Operator::redispatch(keys, std::forward<Arguments>(arguments)...);

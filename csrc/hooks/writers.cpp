@@ -123,7 +123,7 @@ void Writer::add_targets(Write& write, c10::ArrayRef<c10::IValue> arguments,
     compat::for_each_tensor(arguments[argument.index], add);
   }
   if (writes_own_saves_) {
-    this_thread().older_saves = g.last_serial.load(std::memory_order_relaxed);
+    this_thread().older_saves = tracker.last_serial.load(std::memory_order_relaxed);
   }
 }
 

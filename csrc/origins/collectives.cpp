@@ -1,49 +1,26 @@
-#include "origins/collectives.h"
-
-#include "core/tensor_layout.h"
+#include "origins/origins.h"
 
 namespace vprof {
-namespace {
 
-struct Collective {
-  WeakStorage output;
-  SitePtr site;
-  Op* op = nullptr;
-};
-
-// Under g.lock. An entry goes when its storage has died.
-auto& collective_by_output = *new ska::flat_hash_map<const c10::StorageImpl*, Collective>;
-size_t sweep_collectives_at = 64;
-
-}  // namespace
-
-void note_collective(const c10::TensorImpl& output, const Moment& call) {
+void Collectives::note(const c10::TensorImpl& output, const Moment& call) {
   const c10::StorageImpl* storage = plain_storage(output);
   if (storage == nullptr) {
     return;
   }
-  std::vector<WeakStorage> dropped;
-  std::lock_guard lock(g.lock);
-  auto& map = collective_by_output;
-  if (map.size() >= sweep_collectives_at) {
-    for (auto entry = map.begin(); entry != map.end();) {
-      const bool is_dead = entry->second.output.expired();
-      is_dead ? dropped.push_back(std::move(entry->second.output)) : void();
-      entry = is_dead ? map.erase(entry) : std::next(entry);
-    }
-    sweep_collectives_at = 64 + 2 * map.size();
-  }
-  dropped.push_back(std::exchange(map[storage], {WeakStorage(output), call.site, call.op}).output);
+  std::vector<Collective> dropped;
+  const Locked lock;
+  dropped = by_output_.sweep([](const Collective& each) { return each.output.expired(); });
+  dropped.push_back(std::exchange(by_output_[storage], {WeakStorage(output), call.site, call.op}));
 }
 
-bool is_collective_output(const c10::StorageImpl* storage) {
-  std::lock_guard lock(g.lock);
-  return collective_by_output.count(storage) != 0;
+bool Collectives::has_written(const c10::StorageImpl* storage) {
+  const Locked lock;
+  return by_output_.count(storage) != 0;
 }
 
-void attribute_to_collective(const c10::StorageImpl* storage, Moment& write) {
-  std::lock_guard lock(g.lock);
-  if (auto found = collective_by_output.find(storage); found != collective_by_output.end()) {
+void Collectives::attribute(const c10::StorageImpl* storage, Moment& write) {
+  const Locked lock;
+  if (auto found = by_output_.find(storage); found != by_output_.end()) {
     write.site = found->second.site;
     write.op = found->second.op;
   }

@@ -1,27 +1,9 @@
-#include "origins/compiled_graphs.h"
-
-#include <unordered_map>
 
 #include "compat/frame_variables.h"
-#include "core/python_calls.h"
-#include "core/tensor_layout.h"
-#include "origins/sites.h"
+#include "origins/origins.h"
 
 namespace vprof {
 namespace {
-
-struct GraphCall {
-  c10::weak_intrusive_ptr<Site> site;                // keeps its address from being reused
-  py::object call;                                   // recording/graphs/calls.py's GraphCall
-  std::unordered_map<uint64_t, SitePtr> lines = {};  // by save or by written inputs; null where unknown
-  HiddenWrites hidden = {};
-  size_t last_written = 0;  // a position among the inputs
-};
-
-// Under the GIL. An entry stays where it is for as long as its site lives.
-auto& graph_calls = *new std::unordered_map<const Site*, GraphCall>;
-size_t sweep_calls_at = 64;
-std::atomic<bool> any_hidden_writes{false};
 
 // Innermost first.
 py::list stack_with_variables(const python::RawFrame* frame) {
@@ -109,7 +91,7 @@ py::list positions_of(const c10::TensorImpl& target, const py::tuple& inputs, si
 
 }  // namespace
 
-void note_graph_call(const SitePtr& site, const python::RawFrame* top) {
+void CompiledGraphs::note_call(const SitePtr& site, const python::RawFrame* top) {
   if (compat::is_tracing()) {
     return;
   }
@@ -118,33 +100,30 @@ void note_graph_call(const SitePtr& site, const python::RawFrame* top) {
   if (call.is_none()) {
     return;
   }
-  if (graph_calls.size() >= sweep_calls_at) {
-    std::erase_if(graph_calls, [](const auto& entry) { return entry.second.site.expired(); });
-    sweep_calls_at = 64 + 2 * graph_calls.size();
-  }
+  calls_.sweep([](const GraphCall& each) { return each.site.expired(); });
   GraphCall graph{.site = c10::weak_intrusive_ptr<Site>(site), .call = call};
   graph.hidden.graph = call.attr("identity").cast<uintptr_t>();
   for (const py::handle each : call.attr("hidden_writes")) {
     const auto [input, saved, written] = each.cast<std::tuple<int64_t, py::object, py::object>>();
     graph.hidden.all.push_back({input, site_with(*site, saved), site_with(*site, written)});
-    any_hidden_writes = true;
+    any_hidden_writes_ = true;
   }
-  graph_calls.emplace(site.get(), std::move(graph));
+  calls_.emplace(site.get(), std::move(graph));
 }
 
-HiddenWrites hidden_writes_of(const Site* site) {
-  if (!any_hidden_writes || !in_compiled_graph(site)) {
+HiddenWrites CompiledGraphs::hidden_writes_of(const Site* site) {
+  if (!any_hidden_writes_ || !in_compiled_graph(site)) {
     return {};
   }
   python_calls::Gil gil;
-  const auto known = gil ? graph_calls.find(site) : graph_calls.end();
-  return known == graph_calls.end() ? HiddenWrites() : known->second.hidden;
+  const auto known = gil ? calls_.find(site) : calls_.end();
+  return known == calls_.end() ? HiddenWrites() : known->second.hidden;
 }
 
-bool is_running_input(const Site* site, int64_t position, const c10::TensorImpl& tensor) {
+bool CompiledGraphs::is_running_input(const Site* site, int64_t position, const c10::TensorImpl& tensor) {
   python_calls::Gil gil;
-  const auto known = gil ? graph_calls.find(site) : graph_calls.end();
-  if (known == graph_calls.end()) {
+  const auto known = gil ? calls_.find(site) : calls_.end();
+  if (known == calls_.end()) {
     return false;
   }
   const py::tuple inputs = running_inputs(known->second);
@@ -153,7 +132,7 @@ bool is_running_input(const Site* site, int64_t position, const c10::TensorImpl&
   return input != nullptr && input->unsafeGetTensorImpl() == &tensor;
 }
 
-void add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved) {
+void CompiledGraphs::add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved) {
   if (!in_compiled_graph(moment.site.get())) {
     return;
   }
@@ -162,8 +141,8 @@ void add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved) {
     return;
   }
   const py::object object = compat::python_object_of(compat::unwrapped(node));
-  const auto known = graph_calls.find(moment.site.get());
-  if (known != graph_calls.end()) {
+  const auto known = calls_.find(moment.site.get());
+  if (known != calls_.end()) {
     if (const auto index = compat::index_of_save(node, saved)) {
       replace_site(moment, ask_once(known->second, *moment.site, *index, "line_of_save",
                                     py::make_tuple(object, *index)));
@@ -174,7 +153,7 @@ void add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved) {
   }
 }
 
-void add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_version) {
+void CompiledGraphs::add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_version) {
   if (!in_compiled_graph(write.site.get())) {
     return;
   }
@@ -182,8 +161,8 @@ void add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_ver
   if (!gil) {
     return;
   }
-  const auto known = graph_calls.find(write.site.get());
-  if (known != graph_calls.end()) {
+  const auto known = calls_.find(write.site.get());
+  if (known != calls_.end()) {
     const py::tuple inputs = running_inputs(known->second);
     const py::list positions = positions_of(tensor, inputs, known->second.last_written);
     uint64_t key = mix(by_version, std::string_view("write"));

@@ -7,16 +7,13 @@
 // save or input. Where the line cannot be known, the site stays as it is.
 #pragma once
 
-#include "core/state.h"
+#include "origins/objects.h"
 
 namespace vprof {
 
 inline bool in_compiled_graph(const Site* site) {
   return site != nullptr && (site->flags & kInCompiledGraph);
 }
-
-// Notes which graph a new site runs, while its frames are there to tell. Needs the GIL.
-void note_graph_call(const SitePtr& site, const python::RawFrame* top);
 
 // The writes that a graph makes through `.data` to tensors that its own operations may have saved.
 struct HiddenWrites {
@@ -28,15 +25,34 @@ struct HiddenWrites {
   std::vector<Each> all;
 };
 
-// These take the GIL, the first only once some graph has had such a write.
-HiddenWrites hidden_writes_of(const Site* site);
-VPROF_RARE bool is_running_input(const Site* site, int64_t position, const c10::TensorImpl& tensor);
+struct GraphCall {
+  c10::weak_intrusive_ptr<Site> site;                // keeps its address from being reused
+  py::object call;                                   // recording/graphs/calls.py's GraphCall
+  std::unordered_map<uint64_t, SitePtr> lines = {};  // by save or by written inputs; null where unknown
+  HiddenWrites hidden = {};
+  size_t last_written = 0;  // a position among the inputs
+};
 
 // These may take the GIL.
-VPROF_RARE void add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved);
-// For the write that this thread is making. A graph may write to one input at several lines, and `by_version`
-// asks for the one that moved the version rather than one that changed the values.
-VPROF_RARE void add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_version);
+class CompiledGraphs {
+ public:
+  // Notes which graph a new site runs, while its frames are there to tell. Needs the GIL.
+  void note_call(const SitePtr& site, const python::RawFrame* top);
+
+  // Takes the GIL only once some graph has had such a write.
+  HiddenWrites hidden_writes_of(const Site* site);
+  VPROF_RARE bool is_running_input(const Site* site, int64_t position, const c10::TensorImpl& tensor);
+
+  VPROF_RARE void add_line_of_save(Moment& moment, Node& node, const SavedVariable& saved);
+  // For the write that this thread is making. A graph may write to one input at several lines, and
+  // `by_version` asks for the one that moved the version rather than one that changed the values.
+  VPROF_RARE void add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_version);
+
+ private:
+  // Under the GIL. An entry stays where it is for as long as its site lives.
+  Swept<std::unordered_map<const Site*, GraphCall>> calls_;
+  std::atomic<bool> any_hidden_writes_{false};
+};
 
 // Whether an error that is raised now is one on fake tensors, which Dynamo may catch. The program then runs
 // uncompiled, and shows by itself whether it has a fault. May take the GIL.

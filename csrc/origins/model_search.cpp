@@ -1,35 +1,12 @@
-#include "origins/model_search.h"
 
-#include <algorithm>
-
-#include "origins/tensor_names.h"
-#include "origins/weak_cache.h"
-#include "origins/wrappers.h"
+#include "origins/origins.h"
 
 namespace vprof {
 namespace {
 
-// Allows some searches outright, and then as many as take a fixed share of the time.
-struct SearchBudget {
-  int free_searches;
-  uint64_t rest_factor;
-  int used = 0;
-  uint64_t next_at = 0;
-
-  bool allows() const { return used < free_searches || now_ns() >= next_at; }
-  void spend_since(uint64_t began) {
-    ++used;
-    next_at = now_ns() + (now_ns() - began) * rest_factor;
-  }
-};
-
-PyTypeObject* module_class = nullptr;
-PyTypeObject* parameter_class = nullptr;
-PyObject* get_objects = nullptr;
-SearchBudget for_sites{4, 1000};
-SearchBudget for_running_models{64, 100};
-SearchBudget for_parameters{2, 1000};
-SearchBudget for_findings{32, 50};
+std::shared_ptr<ObjectInfo> info_of(PyObject* object) {
+  return tracker.origins().objects.info_of(object);
+}
 
 void adopt_names(const py::list& modules, const py::list& parameters, bool replace) {
   const py::tuple found = python_calls::call("name_models", py::make_tuple(modules, parameters));
@@ -45,40 +22,15 @@ void adopt_names(const py::list& modules, const py::list& parameters, bool repla
         entry.cast<std::tuple<py::object, std::string, std::string, bool>>();
     if (const at::Tensor* tensor = compat::tensor_of(object.ptr()); tensor && tensor->defined()) {
       const TensorName label{{}, parameter, name, model};
-      name_tensor(*tensor->unsafeGetTensorImpl(), label, replace);
+      tracker.origins().names.add(*tensor->unsafeGetTensorImpl(), label, replace);
       for (const at::Tensor& part : plain_parts(*tensor)) {
         if (!part.is_same(*tensor)) {
-          name_tensor(*part.unsafeGetTensorImpl(), label, replace);
+          tracker.origins().names.add(*part.unsafeGetTensorImpl(), label, replace);
         }
       }
     }
   }
-  publish_names();
-}
-
-void collect_from_heap(py::list modules, py::list parameters) {
-  // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
-  const py::list objects = py::handle(get_objects)();
-  for (py::handle object : objects) {
-    if (PyObject_TypeCheck(object.ptr(), module_class)) {
-      modules.append(object);
-    } else if (PyObject_TypeCheck(object.ptr(), parameter_class) &&
-               !compat::is_kept_only_by_torch(object.ptr())) {
-      parameters.append(object);
-    }
-  }
-}
-
-void search_heap(SearchBudget& budget, std::span<PyObject* const> running) {
-  const uint64_t began = now_ns();
-  py::list modules, parameters;
-  for (PyObject* module : running) {
-    modules.append(module);  // gc.freeze() hides objects from the search
-  }
-  // Even this call may run Python code: the process's audit hooks.
-  python_calls::call(py::cpp_function(collect_from_heap), py::make_tuple(modules, parameters));
-  adopt_names(modules, parameters, true);
-  budget.spend_since(began);
+  tracker.origins().names.publish();
 }
 
 // For a program that makes a new model at every step. This calls no Python, and leaves the model's tensors to
@@ -100,29 +52,46 @@ void label_tree(PyObject* root) {
 
 }  // namespace
 
-void set_model_types(PyObject* module_type, PyObject* parameter_type) {
-  module_class = reinterpret_cast<PyTypeObject*>(py::handle(module_type).inc_ref().ptr());
-  parameter_class = reinterpret_cast<PyTypeObject*>(py::handle(parameter_type).inc_ref().ptr());
-  get_objects = py::object(py::module_::import("gc").attr("get_objects")).release().ptr();
+void ModelSearch::set_types(PyObject* module_type, PyObject* parameter_type) {
+  module_class_ = reinterpret_cast<PyTypeObject*>(py::handle(module_type).inc_ref().ptr());
+  parameter_class_ = reinterpret_cast<PyTypeObject*>(py::handle(parameter_type).inc_ref().ptr());
+  get_objects_ = py::module_::import("gc").attr("get_objects");
 }
 
-void renew_searches() {
-  for_sites.used = for_running_models.used = for_parameters.used = for_findings.used = 0;
+void ModelSearch::renew_budget() {
+  for_sites_.used = for_running_models_.used = for_parameters_.used = for_findings_.used = 0;
 }
 
-void search_for_parameters() {
-  if (for_parameters.allows()) {
-    search_heap(for_parameters, {});
+void ModelSearch::collect_from_heap(py::list modules, py::list parameters) const {
+  // This list holds other threads' half-built objects, so it must be gone before the GIL is let go.
+  const py::list objects = get_objects_();
+  for (py::handle object : objects) {
+    if (PyObject_TypeCheck(object.ptr(), module_class_)) {
+      modules.append(object);
+    } else if (PyObject_TypeCheck(object.ptr(), parameter_class_) &&
+               !compat::is_kept_only_by_torch(object.ptr())) {
+      parameters.append(object);
+    }
   }
 }
 
-void search_for_finding() {
-  if (for_findings.allows()) {
-    search_heap(for_findings, {});
+void ModelSearch::search_heap(SearchBudget& budget, std::span<PyObject* const> running) {
+  if (!budget.allows()) {
+    return;
   }
+  const uint64_t began = now_ns();
+  py::list modules, parameters;
+  for (PyObject* module : running) {
+    modules.append(module);  // gc.freeze() hides objects from the search
+  }
+  // Even this call may run Python code: the process's audit hooks.
+  python_calls::call(py::cpp_function([this](py::list one, py::list two) { collect_from_heap(one, two); }),
+                     py::make_tuple(modules, parameters));
+  adopt_names(modules, parameters, true);
+  budget.spend_since(began);
 }
 
-std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running) {
+std::optional<ModuleLabel> ModelSearch::label_innermost(std::span<PyObject* const> running) {
   // A loss or an activation that is made anew at each step has no members, and is not worth a search.
   const bool is_new = std::ranges::any_of(
       running, [](PyObject* module) { return !info_of(module)->label && compat::has_members(module); });
@@ -130,16 +99,16 @@ std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running) {
   const auto outermost = running.empty() ? nullptr : info_of(running.front());
   const bool doubtful = outermost && !std::exchange(outermost->has_run, true) && outermost->label &&
                         outermost->label->name.empty() && compat::has_members(running.front());
-  if ((is_new || doubtful) && for_sites.allows()) {
-    search_heap(for_sites, running);
-  } else if ((is_new || doubtful) && for_running_models.allows()) {
+  if ((is_new || doubtful) && for_sites_.allows()) {
+    search_heap(for_sites_, running);
+  } else if ((is_new || doubtful) && for_running_models_.allows()) {
     const uint64_t began = now_ns();
     py::list modules;
     for (PyObject* module : running) {
       modules.append(module);
     }
     adopt_names(modules, py::list(), doubtful);
-    for_running_models.spend_since(began);
+    for_running_models_.spend_since(began);
   } else if (is_new) {
     std::ranges::for_each(running, label_tree);
   }

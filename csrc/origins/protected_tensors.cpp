@@ -1,64 +1,11 @@
-#include "origins/protected_tensors.h"
-
-#include "origins/sites.h"
+#include "origins/origins.h"
 
 namespace vprof {
 namespace {
 
-using torch::autograd::CreationMeta;
-
 constexpr size_t kMostProtected = 1 << 16;
 constexpr size_t kMostDeadLines = 512;
 constexpr int kLongestViewChain = 32;
-constexpr uint64_t kNoNode = UINT64_MAX;
-
-struct Protected {
-  const void* owner = nullptr;  // the leaf itself, or the base of the view; only ever compared
-  CreationMeta creation = CreationMeta::DEFAULT;  // which is that of a leaf
-  bool inherited = false;                         // it is known to be protected only because its parent is
-  uint64_t sequence_nr = kNoNode;                 // of the view's node
-  SitePtr site;
-  uint64_t time = 0;
-  uint32_t thread = 0;
-
-  Moment moment() const { return {.site = site, .thread = thread, .time = time}; }
-};
-
-auto& protected_tensors = *new ska::flat_hash_map<const void*, Protected>;  // under g.lock
-
-size_t sweep_protected_at = kMostDeadLines;
-
-// Needs the lock. Some sites are of code that has died, such as a notebook's cell, whose leaves live on. A
-// program that generates code at each step would leave ever more.
-void forget_dead_lines() {
-  ska::flat_hash_set<const Site*> dead;
-  for (const auto& [meta, entry] : protected_tensors) {
-    if (entry.site && entry.site->retired) {
-      dead.insert(entry.site.get());
-    }
-  }
-  for (auto each = protected_tensors.begin();
-       dead.size() > kMostDeadLines && each != protected_tensors.end();) {
-    each = dead.count(each->second.site.get()) ? protected_tensors.erase(each) : std::next(each);
-  }
-  sweep_protected_at = kMostDeadLines + 2 * protected_tensors.size();
-}
-
-// Needs the lock. Views come and go at every step, and parameters stay, so the views give way first.
-void keep_protected(const void* meta, Protected entry) {
-  if (protected_tensors.size() >= sweep_protected_at) {
-    forget_dead_lines();
-  }
-  if (protected_tensors.size() >= kMostProtected) {
-    for (auto each = protected_tensors.begin(); each != protected_tensors.end();) {
-      each = each->second.creation == CreationMeta::DEFAULT ? std::next(each) : protected_tensors.erase(each);
-    }
-    if (protected_tensors.size() >= kMostProtected / 2) {
-      protected_tensors.clear();
-    }
-  }
-  protected_tensors[meta] = std::move(entry);
-}
 
 const void* base_of(const compat::ViewMeta& view) {
   return view.get_backward_view().base_.unsafeGetTensorImpl();
@@ -66,7 +13,31 @@ const void* base_of(const compat::ViewMeta& view) {
 
 }  // namespace
 
-void note_protected(const c10::TensorImpl& tensor) {
+void ProtectedTensors::keep(const Locked&, const void* meta, Protected entry) {
+  // Some sites are of code that has died, such as a notebook's cell, whose leaves live on. A program that
+  // generates code at each step would leave ever more.
+  if (tensors_.is_due()) {
+    ska::flat_hash_set<const Site*> dead;
+    for (const auto& [key, each] : tensors_) {
+      if (each.site && each.site->retired) {
+        dead.insert(each.site.get());
+      }
+    }
+    tensors_.sweep(
+        [&](const auto& each) { return dead.size() > kMostDeadLines && dead.count(each.site.get()); });
+  }
+  // Views come and go at every step, and parameters stay, so the views give way first.
+  if (tensors_.size() >= kMostProtected) {
+    tensors_.sweep([](const auto& each) { return each.creation != CreationMeta::DEFAULT; },
+                   /*is_forced=*/true);
+    if (tensors_.size() >= kMostProtected / 2) {
+      tensors_.clear();
+    }
+  }
+  tensors_[meta] = std::move(entry);
+}
+
+void ProtectedTensors::note(const c10::TensorImpl& tensor) {
   ThreadState& thread = this_thread();
   // The formulas of backward make many views without a gradient, and none that the program writes to.
   if (thread.depth > 0 || (thread.node != nullptr && thread.python == nullptr) || compat::is_tracing()) {
@@ -82,39 +53,40 @@ void note_protected(const c10::TensorImpl& tensor) {
     entry.sequence_nr = tracked && view->requires_grad() ? at::sequence_number::peek() - 1 : kNoNode;
   }
   const CurrentStack stack(thread);
-  std::lock_guard lock(g.lock);
-  entry.site = SitePtr::reclaim_copy(stack.site());
-  keep_protected(tensor.autograd_meta(), std::move(entry));
+  Locked lock;
+  entry.site = SitePtr::reclaim_copy(stack.site(lock));
+  keep(lock, tensor.autograd_meta(), std::move(entry));
 }
 
-void note_function_output(const c10::TensorImpl& tensor, const Node& node, const SitePtr& site) {
+void ProtectedTensors::note_function_output(const c10::TensorImpl& tensor, const Node& node,
+                                            const SitePtr& site) {
   if (const compat::ViewMeta* view = compat::protected_view(tensor)) {
     ThreadState& thread = this_thread();
     const uint64_t time = thread.clock.now();
-    std::lock_guard lock(g.lock);
-    keep_protected(view, {base_of(*view), view->get_creation_meta(), false, node.sequence_nr(), site, time,
-                          thread.number});
+    const Locked lock;
+    keep(lock, view,
+         {base_of(*view), view->get_creation_meta(), false, node.sequence_nr(), site, time, thread.number});
   }
 }
 
-void forget_protected() {
-  std::lock_guard lock(g.lock);
-  protected_tensors = {};
+void ProtectedTensors::clear() {
+  const Locked lock;
+  tensors_ = {};
 }
 
-Origin origin_of_leaf(const c10::TensorImpl& leaf) {
-  std::lock_guard lock(g.lock);
-  const auto known = protected_tensors.find(leaf.autograd_meta());
-  const bool found = known != protected_tensors.end() && known->second.owner == &leaf;
+Origin ProtectedTensors::origin_of_leaf(const c10::TensorImpl& leaf) {
+  const Locked lock;
+  const auto known = tensors_.find(leaf.autograd_meta());
+  const bool found = known != tensors_.end() && known->second.owner == &leaf;
   return {found ? known->second.moment() : Moment{}, std::nullopt, false};
 }
 
-Origin origin_of_view(const compat::ViewMeta& view, const Site* write) {
+Origin ProtectedTensors::origin_of_view(const compat::ViewMeta& view, const Site* write) {
   std::vector<Protected> siblings;
   std::optional<Protected> own;
   {
-    std::lock_guard lock(g.lock);
-    for (const auto& [meta, entry] : protected_tensors) {
+    const Locked lock;
+    for (const auto& [meta, entry] : tensors_) {
       if (entry.owner == base_of(view) && entry.creation == view.get_creation_meta()) {
         siblings.push_back(entry);
         own = meta == &view ? entry : own;

@@ -1,14 +1,6 @@
-#include "origins/sites.h"
-
-#include <c10/util/ScopeExit.h>
 #include <sys/syscall.h>
 
-#include <algorithm>
-
-#include "core/pass.h"
-#include "origins/compiled_graphs.h"
-#include "origins/model_search.h"
-#include "origins/weak_cache.h"
+#include "origins/origins.h"
 
 namespace vprof {
 namespace {
@@ -16,75 +8,6 @@ namespace {
 constexpr size_t kMostFrames = 1024;
 constexpr size_t kOuterFramesKept = 64;
 constexpr size_t kMostCachedSites = 1 << 16;
-
-// A stack's hash is made from the addresses of code objects and modules. When one of those dies, its address
-// may be reused, and the same hash would then mean another stack. So a cached site lists its objects, and is
-// valid only while they all live. Checking them at each event would be slow; instead the site's valid_at
-// holds the value of g.object_deaths at the last check, and they are checked again only after some object has
-// died.
-struct CachedSite {
-  SitePtr site;
-  std::vector<std::shared_ptr<ObjectInfo>> objects;
-
-  bool valid() {
-    const uint64_t deaths = g.object_deaths.load(std::memory_order_acquire);
-    if (site->valid_at != deaths &&
-        std::ranges::all_of(objects, [](auto& each) { return each->alive.load(); })) {
-      site->valid_at = deaths;
-    }
-    return site->valid_at == deaths;
-  }
-};
-
-struct AlreadyHashed {
-  using hash_policy = ska::power_of_two_hash_policy;
-  size_t operator()(uint64_t hash) const { return hash; }
-};
-
-// All under g.lock.
-auto& site_cache = *new ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>;
-size_t sweep_sites_at = 256;
-auto& retired_sites = *new std::vector<SitePtr>;  // they have left the cache, but something may refer to them
-size_t sweep_retired_at = 256;
-
-void retire(SitePtr site) {
-  g.lock.check_held();
-  site->valid_at = Site::kNever;
-  site->retired = true;
-  retired_sites.push_back(std::move(site));
-}
-
-void sweep_retired() {
-  g.last_site = nullptr;
-  for (auto& [hash, cached] : site_cache) {
-    cached.site->next = cached.site.get();
-  }
-  std::erase_if(retired_sites, [](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
-  sweep_retired_at = 256 + 2 * retired_sites.size();
-}
-
-void cache_site(CachedSite entry) {
-  std::lock_guard lock(g.lock);
-  if (site_cache.size() >= sweep_sites_at) {
-    const bool too_many = site_cache.size() >= kMostCachedSites;
-    for (auto cached = site_cache.begin(); cached != site_cache.end();) {
-      if (too_many || !cached->second.valid()) {
-        retire(std::move(cached->second.site));
-        cached = site_cache.erase(cached);
-      } else {
-        ++cached;
-      }
-    }
-    sweep_sites_at = 256 + 2 * site_cache.size();
-  }
-  CachedSite& slot = site_cache[entry.site->hash];
-  if (SitePtr replaced = std::exchange(slot, std::move(entry)).site) {
-    retire(std::move(replaced));
-  }
-  if (retired_sites.size() >= sweep_retired_at) {
-    sweep_retired();
-  }
-}
 
 [[gnu::noinline]] PyThreadState* ask_for_python(ThreadState& thread) {
   thread_local const bool is_main = syscall(SYS_gettid) == getpid();
@@ -95,7 +18,7 @@ void cache_site(CachedSite entry) {
 
 VPROF_RARE void cache_prefixes(ThreadState& thread, const python::RawFrame* top) {
   if (python_calls::Gil gil; gil) {
-    thread.hasher.cache_prefixes(top, g.module_call);
+    thread.hasher.cache_prefixes(top, tracker.module_call);
   }
 }
 
@@ -129,7 +52,7 @@ std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<const pyth
     const int running = python::instruction_offset(level);
     if (const int offset = level == levels.back() ? last_offset : running; offset >= 0) {
       PyObject* code = python::executable(level);
-      const auto& info = objects.emplace_back(info_of(code));
+      const auto& info = objects.emplace_back(tracker.origins().objects.info_of(code));
       stack.push_back({info, offset});
       if (!info->frames.contains(offset)) {
         unknown.push_back(stack.back());
@@ -203,13 +126,13 @@ CachedSite describe_stack(const python::RawFrame* top, int offset, const Site* p
   }
   std::vector<PyObject*> running;
   for (const python::RawFrame* level : levels) {
-    if (PyObject* module = running_module(level, g.module_call)) {
+    if (PyObject* module = running_module(level, tracker.module_call)) {
       running.push_back(module);
     }
   }
-  site->module = label_innermost(running);
+  site->module = tracker.origins().models.label_innermost(running);
   if (!running.empty()) {
-    objects.push_back(info_of(running.back()));
+    objects.push_back(tracker.origins().objects.info_of(running.back()));
   }
   // A module without a name borrows that of one further out, which the hash does not tell. Such a site is not
   // reused.
@@ -220,7 +143,24 @@ CachedSite describe_stack(const python::RawFrame* top, int offset, const Site* p
   return {std::move(site), std::move(objects)};
 }
 
-SitePtr intern_site(const python::RawFrame* top, uint64_t hash, const Site* prefix) {
+}  // namespace
+
+void Sites::retire(const Locked&, std::vector<CachedSite> entries) {
+  if (retired_.is_due()) {
+    tracker.last_site_ = nullptr;
+    for (auto& [hash, cached] : cache_) {
+      cached.site->next = cached.site.get();
+    }
+    retired_.sweep([](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
+  }
+  for (const auto& [site, objects] : entries) {
+    site->valid_at = Site::kNever;
+    site->retired = true;
+    retired_.emplace(site.get(), site);
+  }
+}
+
+SitePtr Sites::intern(const python::RawFrame* top, uint64_t hash, const Site* prefix) {
   python_calls::Gil gil;
   if (!gil) {
     return {};
@@ -229,21 +169,23 @@ SitePtr intern_site(const python::RawFrame* top, uint64_t hash, const Site* pref
   auto [site, objects] = describe_stack(top, python::instruction_offset(top), prefix);
   site->hash = hash;
   if (site->flags & kReentrantCheckpoint) {
-    search_for_parameters();
+    tracker.origins().models.search_for_parameters();
   }
   if (in_compiled_graph(site.get())) {
-    note_graph_call(site, top);
+    tracker.origins().graphs.note_call(site, top);
   }
   std::ranges::sort(objects);
   objects.erase(std::unique(objects.begin(), objects.end()), objects.end());
   objects.shrink_to_fit();
-  cache_site({site, std::move(objects)});
+  const Locked lock;
+  const bool too_many = cache_.size() >= kMostCachedSites;
+  auto removed = cache_.sweep([&](CachedSite& each) { return too_many || !each.valid(); });
+  if (CachedSite replaced = std::exchange(cache_[hash], {site, std::move(objects)}); replaced.site) {
+    removed.push_back(std::move(replaced));
+  }
+  retire(lock, std::move(removed));
   return site;
 }
-
-}  // namespace
-
-void (*on_new_site)() = [] {};
 
 const python::RawFrame* top_frame(ThreadState& thread) {
   PyThreadState* python = thread.main_python;
@@ -262,10 +204,10 @@ CurrentStack::CurrentStack(ThreadState& thread) : top_(top_frame(thread)) {
     }
     outer_ = site_of_other_threads_call(thread);
   } else if (thread.runs_for_others) [[unlikely]] {
-    outer_ = site_of_finishing_pass();
+    outer_ = tracker.traces().site_of_finishing_pass();
   }
   if (top_ != nullptr) [[likely]] {
-    hash_ = thread.hasher.hash(top_, g.module_call) + (outer_ ? outer_->key : 0);
+    hash_ = thread.hasher.hash(top_, tracker.module_call) + (outer_ ? outer_->key : 0);
     // Outside backward the thread has just let go of the GIL, and must take it again at once anyway.
     if (fast_paths() && thread.hasher.wants_prefixes() && thread.pass == nullptr) [[unlikely]] {
       cache_prefixes(thread, top_);
@@ -273,53 +215,53 @@ CurrentStack::CurrentStack(ThreadState& thread) : top_(top_frame(thread)) {
   }
 }
 
-Site* CurrentStack::site() const {
-  g.lock.check_held();
+Site* CurrentStack::site(Locked& lock) const {
   if (top_ == nullptr) [[unlikely]] {
     return outer_;
   }
-  // Steps repeat, so this is nearly always the last site again, or the one that followed it last time.
-  Site* site = g.last_site;
-  if (fast_paths() && site != nullptr) [[likely]] {
-    site = site->hash == hash_ ? site : site->next;
-    if (site->hash == hash_ && site->valid_at == g.object_deaths.load(std::memory_order_acquire)) [[likely]] {
-      __builtin_prefetch(site->next, 1);
-      return g.last_site = site;
-    }
-  }
-  return look_up(top_, hash_, outer_);
+  return tracker.origins().sites.find(lock, top_, hash_, outer_);
 }
 
-Site* CurrentStack::look_up(const python::RawFrame* top, uint64_t hash, Site* outer) {
-  if (const auto cached = site_cache.find(hash); cached != site_cache.end() && cached->second.valid()) {
-    if (Site* last = std::exchange(g.last_site, cached->second.site.get())) {
-      last->next = g.last_site;
+Site* Sites::find(Locked& lock, const python::RawFrame* top, uint64_t hash, Site* outer) {
+  lock.check_held();
+  // Steps repeat, so this is nearly always the last site again, or the one that followed it last time.
+  Site* site = tracker.last_site_;
+  if (fast_paths() && site != nullptr) [[likely]] {
+    site = site->hash == hash ? site : site->next;
+    if (site->hash == hash && site->valid_at == tracker.object_deaths.load(std::memory_order_acquire))
+        [[likely]] {
+      __builtin_prefetch(site->next, 1);
+      return tracker.last_site_ = site;
     }
-    return g.last_site;
   }
-  SitePtr site;  // the cache or retired_sites has it too, and sweeps need the lock
-  g.lock.unlock();
-  const auto relock = c10::make_scope_exit([] { g.lock.lock(); });
-  site = intern_site(top, hash, outer);
+  return look_up(lock, top, hash, outer);
+}
+
+Site* Sites::look_up(Locked& lock, const python::RawFrame* top, uint64_t hash, Site* outer) {
+  if (const auto cached = cache_.find(hash); cached != cache_.end() && cached->second.valid()) {
+    if (Site* last = std::exchange(tracker.last_site_, cached->second.site.get())) {
+      last->next = tracker.last_site_;
+    }
+    return tracker.last_site_;
+  }
+  lock.unlock();
+  const SitePtr site = intern(top, hash, outer);  // one of the tables has it too, and sweeps need the lock
+  lock.lock();
   return site.get();
 }
 
-SitePtr site_at(const python::RawFrame* top, int offset) {
+SitePtr Sites::site_at(const python::RawFrame* top, int offset) {
   python_calls::Gil gil;
   if (!gil || top == nullptr) {
     return {};
   }
   const ThreadState& thread = this_thread();
   const Site* prefix = thread.pass              ? site_of_other_threads_call(thread)
-                       : thread.runs_for_others ? site_of_finishing_pass()
+                       : thread.runs_for_others ? tracker.traces().site_of_finishing_pass()
                                                 : nullptr;
   SitePtr site = describe_stack(top, offset, prefix).site;
   // A site that is in no cache is kept among the retired ones, so that hold() works for it too.
-  std::lock_guard lock(g.lock);
-  retire(site);
-  if (retired_sites.size() >= sweep_retired_at) {
-    sweep_retired();
-  }
+  retire(Locked(), {{site, {}}});
   return site;
 }
 
@@ -338,8 +280,8 @@ SitePtr extend_site(const Site& outer, const std::vector<std::string>& frames,
 
 SitePtr current_site(ThreadState& thread) {
   const CurrentStack stack(thread);
-  std::lock_guard lock(g.lock);
-  return SitePtr::reclaim_copy(stack.site());
+  Locked lock;
+  return SitePtr::reclaim_copy(stack.site(lock));
 }
 
 }  // namespace vprof

@@ -1,56 +1,89 @@
 // Where the program is. A site is a Python stack together with its innermost running module.
 #pragma once
 
-#include "core/state.h"
+#include "origins/objects.h"
 
 namespace vprof {
 
-// Called with the GIL at each new site, which is when a library may have been loaded.
-extern void (*on_new_site)();
+// A stack's hash is made from the addresses of code objects and modules. When one of those dies, its address
+// may be reused, and the same hash would then mean another stack. So a cached site lists its objects, and is
+// valid only while they all live. Checking them at each event would be slow; instead the site's valid_at
+// holds the value of tracker.object_deaths at the last check, and they are checked again only after some
+// object has died.
+struct CachedSite {
+  SitePtr site;
+  std::vector<std::shared_ptr<ObjectInfo>> objects;
+
+  bool valid() {
+    const uint64_t deaths = tracker.object_deaths.load(std::memory_order_acquire);
+    if (site->valid_at != deaths &&
+        std::ranges::all_of(objects, [](auto& each) { return each->alive.load(); })) {
+      site->valid_at = deaths;
+    }
+    return site->valid_at == deaths;
+  }
+};
+
+struct AlreadyHashed {
+  using hash_policy = ska::power_of_two_hash_policy;
+  size_t operator()(uint64_t hash) const { return hash; }
+};
+
+class Sites {
+ public:
+  // The site of a stack with this hash, which lasts until the lock is released. For a new stack, it lets go
+  // of the lock and takes the GIL.
+  Site* find(Locked& lock, const python::RawFrame* top, uint64_t hash, Site* outer);
+  // The site of this thread's stack up to `top`, as it was when that frame ran the instruction at `offset`
+  // bytes. It is described anew at each call. Takes the GIL.
+  VPROF_RARE SitePtr site_at(const python::RawFrame* top, int offset);
+
+  // Called with the GIL at each new site, which is when a library may have been loaded.
+  void (*on_new_site)() = [] {};
+
+ private:
+  VPROF_RARE Site* look_up(Locked& lock, const python::RawFrame* top, uint64_t hash, Site* outer);
+  SitePtr intern(const python::RawFrame* top, uint64_t hash, const Site* prefix);
+  void retire(const Locked& lock, std::vector<CachedSite> entries);
+
+  Swept<ska::flat_hash_map<uint64_t, CachedSite, AlreadyHashed>> cache_;
+  Swept<ska::flat_hash_map<const Site*, SitePtr>> retired_;  // in no cache, but something may refer to them
+};
 
 // Null on a thread that is running no Python.
 const python::RawFrame* top_frame(ThreadState& thread);
 
-// This thread's present stack. Make one without the lock: under a deep stack that may take the GIL. Its site
-// is null on a thread with no Python frames, outside backward.
+// This thread's present stack. Make one without the lock: under a deep stack that may take the GIL.
 class CurrentStack {
  public:
   explicit CurrentStack(ThreadState& thread);
 
-  // Needs the lock, and the site lasts until that is released. For a new stack, lets go of it and takes the
-  // GIL.
-  Site* site() const;
+  // See Sites::find. Null on a thread with no Python frames, outside backward.
+  Site* site(Locked& lock) const;
 
  private:
-  VPROF_RARE static Site* look_up(const python::RawFrame* top, uint64_t hash, Site* outer);
-
   const python::RawFrame* top_;  // null where there is nothing to add to outer_
   uint64_t hash_ = 0;
   Site* outer_ = nullptr;
 };
 
-// Takes the lock.
 SitePtr current_site(ThreadState& thread);
-
-// The site of this thread's stack up to `top`, as it was when that frame ran the instruction at `offset`
-// bytes. It is described anew at each call. Takes the GIL and the lock.
-VPROF_RARE SitePtr site_at(const python::RawFrame* top, int offset);
 
 // A copy of a site with more frames, given as their JSON, and another module. It cannot be held, only owned.
 SitePtr extend_site(const Site& outer, const std::vector<std::string>& frames,
                     std::optional<ModuleLabel> module);
 
-// These need the lock. A site lives while it has holders.
-inline Site* hold(Site* site) {
-  g.lock.check_held();
+// A site lives while it has holders.
+inline Site* hold(const Locked& lock, Site* site) {
+  lock.check_held();
   if (site != nullptr) {
     ++site->holders;
   }
   return site;
 }
 
-inline void let_go(Site* site) {
-  g.lock.check_held();
+inline void let_go(const Locked& lock, Site* site) {
+  lock.check_held();
   if (site != nullptr) {
     --site->holders;
   }

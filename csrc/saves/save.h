@@ -1,15 +1,15 @@
 // The record of one save: a tensor that autograd keeps for backward in a SavedVariable.
 #pragma once
 
-#include "origins/tensor_names.h"
-#include "saves/overwrites.h"
+#include "origins/origins.h"
 #include "saves/save_index.h"
 
 namespace vprof {
 
+class OverwriteHistory;
 class Sample;
 struct CheckpointedSave;
-struct WatchedSave;
+struct SearchedSave;
 struct RepairRecord;
 
 // How a save's memory was taken from it. FSDP frees and refills a weight's storage, and ZeRO-3 replaces its
@@ -20,22 +20,22 @@ enum class Displaced : uint8_t { No, Freed, Replaced };
 struct SaveExtras {
   uint64_t fingerprinted_layout = 0;
   at::Tensor fingerprint;  // with deep=True
-  bool ignored =
-      false;  // batch norm's statistics in training mode, which neither backward nor its derivative uses
-  // For a save that a reentrant checkpoint's recomputation made, of a parameter that has a guard: the writes
-  // that the guard saw, the checkpoint's call, and the guard's size if the save is only a part of it.
-  std::shared_ptr<OverwriteHistory> guard_history;
+  // Batch norm's statistics in training mode, which neither backward nor its derivative uses.
+  bool ignored = false;
+  // For a save that a reentrant checkpoint's recomputation made, of a parameter that is watched: the writes
+  // that the watch saw, the checkpoint's call, and the watch's size if the save is only a part of it.
+  std::shared_ptr<OverwriteHistory> watch_history;
   std::optional<Moment> checkpoint;
-  int64_t guarded_elements = 0;
+  int64_t watched_elements = 0;
 
-  std::shared_ptr<Sample> sample;        // on an audited step
-  std::shared_ptr<WatchedSave> watched;  // while its writer is searched for
+  std::shared_ptr<Sample> sample;          // on an audited step
+  std::shared_ptr<SearchedSave> searched;  // while its writer is searched for
   Displaced displaced = Displaced::No;
   bool moved = false;                        // into other memory, with its tensor, by `p.data = new`
   std::optional<Moment> refill;              // the last write since the storage was freed
   std::vector<std::shared_ptr<Save>> parts;  // of a wrapper subclass, in the order of plain_parts()
   std::shared_ptr<CheckpointedSave> checkpointed;
-  // See repair.h.
+  // See values/repair.h.
   std::shared_ptr<RepairRecord> repair;
   std::shared_ptr<Sample> repair_sample;  // where there is no other; only a backup is compared with it
   uint64_t copy_of = 0;                   // the serial number of the save that this one stands for
@@ -69,9 +69,9 @@ class ExtrasPointer {
 struct SaveFlags {
   bool hooked = false;              // under saved-tensor hooks
   bool replay = false;              // made by a non-reentrant checkpoint's recomputation
-  bool is_guard = false;            // see checkpoints.h
+  bool is_parameter_watch = false;  // see checkpoints.h
   bool counted_checkpoint = false;  // an input of a reentrant checkpoint
-  bool standalone = false;          // see pool.h
+  bool is_watched_tensor = false;   // see LiveSaves::watch
   bool released = false;
   bool has_forward_grad = false;
   bool sorted = false;            // under the lock; see storage_index.h
@@ -80,7 +80,7 @@ struct SaveFlags {
 };
 
 struct SaveHead {
-  alignas(8) std::byte tag[24];  // see tag.h
+  alignas(8) std::byte tag[24];  // see tag.cpp
   // In the pool, the next free save. In use, one made shortly before, which backward will want soon after
   // this one and which is therefore prefetched.
   Save* neighbour = nullptr;
@@ -101,8 +101,8 @@ using ByCounter = Link<void>;
 // one.
 struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   union {
-    const void* data =
-        nullptr;  // until it is released: the TensorImpl that autograd keeps, never dereferenced
+    // Until it is released: the TensorImpl that autograd keeps, never dereferenced.
+    const void* data = nullptr;
     uint64_t freed_at;
   };
   Site* freed_by = nullptr;  // held; the backward call that released the save
@@ -120,7 +120,7 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   std::shared_ptr<torch::autograd::ForwardGrad> forward_grad;
 
   void check_live() const {
-    check(!kChecked || serial <= g.last_serial, "a save was used after it was freed");
+    check(!kChecked || serial <= tracker.last_serial, "a save was used after it was freed");
   }
 
   // Only ever compared. Null where the elements are out of our reach.

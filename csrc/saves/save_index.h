@@ -2,10 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 
-#include "core/state.h"
+#include "core/tracker.h"
 
 namespace vprof {
 
@@ -18,11 +17,10 @@ struct Link {
 };
 
 inline void count_indexed(ptrdiff_t change) {
-  g.lock.check_held();
-  g.indexed.store(g.indexed.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
+  tracker.indexed.store(tracker.indexed.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
 }
 
-// Needs g.lock. Never frees its last table, since it must outlast static destructors.
+// Under the lock.
 template <typename Key, typename Entry = Save>
 class SaveIndex {
  public:
@@ -51,7 +49,6 @@ class SaveIndex {
   }
 
   bool contains(const Key* key) {
-    g.lock.check_held();
     Link<Key>* link = bucket(key);
     while (link != nullptr && link->key != key) {
       link = link->next;
@@ -66,10 +63,7 @@ class SaveIndex {
       return;
     }
     aside_ = aside_ ? aside_ : new Aside;
-    if (aside_->size() >= sweep_aside_at_) {
-      std::erase_if(*aside_, [](const auto& entry) { return entry.second == nullptr; });
-      sweep_aside_at_ = 64 + 2 * aside_->size();
-    }
+    aside_->sweep([](const Link<Key>* head) { return head == nullptr; });
     take_out(link);
     push(link, (*aside_)[link.key]);
   }
@@ -77,7 +71,6 @@ class SaveIndex {
   // `visit` may erase the save that it is given, or set it aside.
   template <typename Visit>
   void for_each(const Key* key, Visit&& visit) {
-    g.lock.check_held();
     for (Link<Key>* head : {aside_ && has_aside(key) ? aside_->at(key) : nullptr, bucket(key)}) {
       for (Link<Key>*link = head, *next; link != nullptr; link = next) {
         next = link->next;
@@ -101,7 +94,7 @@ class SaveIndex {
   }
 
  private:
-  using Aside = std::unordered_map<const Key*, Link<Key>*>;
+  using Aside = Swept<std::unordered_map<const Key*, Link<Key>*>>;
 
   static constexpr int kFirstBits = 10;
   static constexpr size_t kBucketsPerEntry = 4;
@@ -149,19 +142,14 @@ class SaveIndex {
         push(moving, bucket(moving.key));
       }
     }
-    if (old.data() != first_table_.data()) {
-      delete[] old.data();
-    }
+    delete[] old.data();
   }
 
-  static inline std::array<Link<Key>*, 1 << kFirstBits> first_table_ = {};  // there is one index for each Key
-
-  std::atomic<Link<Key>**> buckets_ = first_table_.data();
+  std::atomic<Link<Key>**> buckets_ = new Link<Key>*[1 << kFirstBits]();
   std::atomic<int> shift_ = 64 - kFirstBits;
   size_t size_ = 0;
   size_t grow_at_ = (1 << kFirstBits) / kBucketsPerEntry;
   Aside* aside_ = nullptr;
-  size_t sweep_aside_at_ = 0;
 };
 
 }  // namespace vprof

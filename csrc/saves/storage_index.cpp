@@ -1,9 +1,5 @@
 #include "saves/storage_index.h"
 
-#include <algorithm>
-#include <map>
-#include <set>
-
 namespace vprof {
 namespace {
 
@@ -35,16 +31,8 @@ int64_t period_of(const TensorLayout& layout) {
   return period > 0 && arc_of(layout, period).length < period ? period : kNoPeriod;
 }
 
-// The sorted saves of one storage that have one period, and arcs longer than half of `longest`.
-struct Group {
-  int64_t period;
-  int64_t longest;
-
-  auto operator<=>(const Group&) const = default;
-};
-using SortedSaves = std::set<std::pair<int64_t, Save*>>;  // by the start of the arc
-
-auto& sorted_storages = *new std::unordered_map<const c10::StorageImpl*, std::map<Group, SortedSaves>>;
+using Group = StorageIndex::Group;
+using SortedSaves = StorageIndex::SortedSaves;
 
 std::pair<Group, SortedSaves::value_type> address_of(Save& save) {
   const int64_t period = period_of(save.layout);
@@ -58,10 +46,13 @@ void collect(const SortedSaves& saves, int64_t from, int64_t to, std::vector<Sav
   }
 }
 
+}  // namespace
+
 // Newest first. All of them where there is no layout.
-std::vector<Save*> sorted_near(const c10::StorageImpl* storage, const TensorLayout* layout) {
+std::vector<Save*> StorageIndex::sorted_near(const c10::StorageImpl* storage,
+                                             const TensorLayout* layout) const {
   std::vector<Save*> found;
-  for (const auto& [group, saves] : sorted_storages.at(storage)) {
+  for (const auto& [group, saves] : sorted_.at(storage)) {
     const Arc arc = layout ? arc_of(*layout, group.period) : Arc{0, group.period};
     const int64_t from = arc.start - std::min(group.longest, group.period) + 1;
     const int64_t to = std::min(arc.start + arc.length, from + group.period);
@@ -73,34 +64,26 @@ std::vector<Save*> sorted_near(const c10::StorageImpl* storage, const TensorLayo
   return found;
 }
 
-}  // namespace
-
-bool StorageIndex::has_sorted_saves(const c10::StorageImpl* storage) {
-  return sorted_storages.contains(storage);
-}
-
 void StorageIndex::sort_in(Save& save) {
   const auto [group, entry] = address_of(save);
-  sorted_storages[save.storage()][group].insert(entry);
+  sorted_[save.storage()][group].insert(entry);
   lists_.erase(save);
   save.sorted = true;
-  ++sorted_count_;
   count_indexed(1);
 }
 
 void StorageIndex::erase_sorted(Save& save) {
   const auto [group, entry] = address_of(save);
-  const auto groups = sorted_storages.find(save.storage());
+  const auto groups = sorted_.find(save.storage());
   const auto saves = groups->second.find(group);
   saves->second.erase(entry);
   if (saves->second.empty()) {
     groups->second.erase(saves);
   }
   if (groups->second.empty()) {
-    sorted_storages.erase(groups);
+    sorted_.erase(groups);
   }
   save.sorted = false;
-  --sorted_count_;
   count_indexed(-1);
 }
 
@@ -124,8 +107,8 @@ void StorageIndex::for_each_near(const c10::StorageImpl* storage, const TensorLa
 
 void StorageIndex::clear() {
   lists_.clear();
-  while (!sorted_storages.empty()) {
-    for_each(sorted_storages.begin()->first, [&](Save& save) { erase(save); });
+  while (!sorted_.empty()) {
+    for_each(sorted_.begin()->first, [&](Save& save) { erase(save); });
   }
 }
 

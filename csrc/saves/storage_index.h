@@ -10,16 +10,26 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <set>
 
 #include "saves/save.h"
 
 namespace vprof {
 
-// Needs g.lock. A visitor may erase the save that it is given. A save's layout must not change while it is
+// Under the lock. A visitor may erase the save that it is given. A save's layout must not change while it is
 // here.
 class StorageIndex {
  public:
   using Visit = std::function<void(Save&)>;
+  // The sorted saves of one storage that have one period, and arcs longer than half of `longest`.
+  struct Group {
+    int64_t period;
+    int64_t longest;
+
+    auto operator<=>(const Group&) const = default;
+  };
+  using SortedSaves = std::set<std::pair<int64_t, Save*>>;  // by the start of the arc
 
   // Returns whether no other live save holds this storage.
   bool insert(Save& save, const c10::StorageImpl* storage) {
@@ -43,14 +53,17 @@ class StorageIndex {
 
  private:
   bool is_sorted(const c10::StorageImpl* storage) const {
-    return sorted_count_ != 0 && has_sorted_saves(storage);
+    return !sorted_.empty() && has_sorted_saves(storage);
   }
-  VPROF_RARE static bool has_sorted_saves(const c10::StorageImpl* storage);
+  VPROF_RARE bool has_sorted_saves(const c10::StorageImpl* storage) const {
+    return sorted_.contains(storage);
+  }
+  std::vector<Save*> sorted_near(const c10::StorageImpl* storage, const TensorLayout* layout) const;
   void sort_in(Save& save);
   VPROF_RARE void erase_sorted(Save& save);
 
   SaveIndex<c10::StorageImpl> lists_;
-  size_t sorted_count_ = 0;
+  std::unordered_map<const c10::StorageImpl*, std::map<Group, SortedSaves>> sorted_;
 };
 
 }  // namespace vprof

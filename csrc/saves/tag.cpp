@@ -1,14 +1,19 @@
-#include "saves/tag.h"
-
-#include "saves/checkpoints.h"
-#include "saves/freed_nodes.h"
+// Ties a Save to its SavedVariable.
+//
+// A table from the SavedVariable's address would not work. Autograd builds each one as a temporary and moves
+// it into its node, with code that we cannot hook, so the address that we see is gone at once. And Python
+// Functions and dropped graphs free their saves by just destroying them, so the table would never learn that
+// an entry had died. Instead the record rides inside the SavedVariable, in its shared_ptr to the forward-mode
+// gradient. We keep the pointer's value, which is nearly always null, and give it a control block that lies
+// in the first bytes of the Save: the tag. PyTorch only looks at the value, so it behaves as before. The
+// control block follows every move, leads straight to the Save, and is deallocated exactly when the
+// SavedVariable dies, which is when the Save goes back to the pool.
+#include "saves/live_saves.h"
 
 namespace vprof {
 namespace {
 
 using ForwardGradPtr = std::shared_ptr<torch::autograd::ForwardGrad>;
-
-std::atomic<const void*> tag_type{nullptr};
 
 struct KeepForwardGrad {
   void operator()(torch::autograd::ForwardGrad*) {}
@@ -21,9 +26,17 @@ Save* owner_of(void* tag) {
 VPROF_RARE void forget_rare_facts(Save& save) {
   save.forward_grad.reset();
   if (save.counted_checkpoint) {
-    checkpoint_ended(save.serial);
+    tracker.saves().checkpoints.end(save.serial);
   }
 }
+
+// A real forward-mode gradient loses its control block to the tag, so the Save keeps it alive instead.
+VPROF_RARE void hold_forward_grad(Save& save, ForwardGradPtr& slot) {
+  save.forward_grad = std::move(slot);
+  save.has_forward_grad = true;
+}
+
+}  // namespace
 
 // Puts the shared_ptr's control block inside the newest Save.
 template <typename T>
@@ -36,50 +49,42 @@ struct TagAllocator {
 
   T* allocate(size_t) {
     static_assert(sizeof(T) <= sizeof(Save::tag));
-    return reinterpret_cast<T*>(newest_save().tag);
+    return reinterpret_cast<T*>(tracker.saves().newest()->tag);
   }
   VPROF_HOT void deallocate(T* tag, size_t) {
     Save& save = *owner_of(tag);
     if (!save.released) {
-      shielded([&] { note_destroyed(save); });
+      shielded([&] { tracker.saves().freed_nodes.note_destroyed(save); });
     }
     if (save.has_forward_grad || save.counted_checkpoint) [[unlikely]] {
       shielded([&] { forget_rare_facts(save); });
     }
-    shielded([&] { discard(save); });
+    shielded([&] { tracker.saves().discard(save); });
   }
 };
 
-// A real forward-mode gradient loses its control block to the tag, so the Save keeps it alive instead.
-VPROF_RARE void hold_forward_grad(Save& save, ForwardGradPtr& slot) {
-  save.forward_grad = std::move(slot);
-  save.has_forward_grad = true;
-}
-
-}  // namespace
-
-void attach_tag(Save& save, SavedVariable& saved) {
+void LiveSaves::attach_tag(const Locked&, Save& save, SavedVariable& saved) {
   ForwardGradPtr& slot = compat::forward_grad(saved);
   auto* forward_grad = slot.get();
   if (compat::control_block(slot) != nullptr) [[unlikely]] {
     hold_forward_grad(save, slot);
   }
   std::construct_at(&slot, forward_grad, KeepForwardGrad{}, TagAllocator<Save>());
-  tag_type.store(compat::type_of_control_block(save.tag), std::memory_order_relaxed);
+  tag_type_.store(compat::type_of_control_block(save.tag), std::memory_order_relaxed);
 }
 
-Save* save_of(const SavedVariable& saved) {
+Save* LiveSaves::save_of(const SavedVariable& saved) const {
   // std::get_deleter would do, at the price of a virtual call.
   void* block = compat::control_block(compat::forward_grad(saved));
   const bool is_tag =
-      block && compat::type_of_control_block(block) == tag_type.load(std::memory_order_relaxed);
+      block && compat::type_of_control_block(block) == tag_type_.load(std::memory_order_relaxed);
   return is_tag ? owner_of(block) : nullptr;
 }
 
 std::optional<Moment> first_save_of(Node& node) {
   std::optional<Moment> first;
   compat::for_each_save(node, [&](const SavedVariable& saved) {
-    if (const Save* save = save_of(saved); save != nullptr && !first) {
+    if (const Save* save = tracker.saves().save_of(saved); save != nullptr && !first) {
       first = save->moment();
     }
   });

@@ -111,8 +111,8 @@ class Trace : public std::enable_shared_from_this<Trace> {
   // For evidence that is there already, such as a conflict whose values a device has only now delivered.
   void add_values(uint64_t key, const Values& values);
 
-  // For evidence/unreported.h. The id of the record under `key`, or 0 if it is muted for such values or in no
-  // file.
+  // For evidence/unreported.cpp. The id of the record under `key`, or 0 if it is muted for such values or in
+  // no file.
   uint32_t unmuted_record(uint64_t key, const Values& values) const;
   // An occurrence is not reported unless its relative change is more than `up_to`.
   void mute(uint32_t record, double up_to) { muted_[record] = up_to; }

@@ -151,7 +151,7 @@ def test_blind_spots_join_across_ranks_and_stand_beside_findings(tmp_path):
 
 
 def test_each_reason_of_the_recorder_is_worded_and_documented():
-    source = (ROOT / "csrc/core/blind_spots.cpp").read_text()
+    source = (ROOT / "csrc/core/traces.cpp").read_text()
     reasons = re.findall(r'"(\w+)"', source.partition("kReasons[] = {")[2].partition("}")[0])
     assert sorted(reasons) == sorted(REASONS)
     limits = (ROOT / "docs/limits.md").read_text()

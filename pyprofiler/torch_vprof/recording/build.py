@@ -36,7 +36,7 @@ _FLAGS = [
     "-Wextra",
 ]
 # The folders of csrc/, lowest first. Each includes only those before it.
-LAYERS = ("compat", "trace", "core", "origins", "saves", "evidence", "events", "hooks")
+LAYERS = ("compat", "trace", "core", "origins", "saves", "values", "evidence", "events", "hooks")
 # Torch's headers take most of the time, so the sources are compiled as two units. That also lets the hot path
 # inline across files.
 _UNITS = {

@@ -1,4 +1,4 @@
-"""What each reason for a blind spot means, and its remedy. csrc/core/blind_spots.cpp lists the reasons."""
+"""What each reason for a blind spot means, and its remedy. csrc/core/traces.cpp lists the reasons."""
 
 from torch_vprof.analysis.job.blind_spots import JobBlindSpot
 from torch_vprof.reports.prose.wording import file_and_line, function_name, name_ranks, times

@@ -1,0 +1,138 @@
+// The owner of what must be remembered to explain a fault, and the checks that need nothing remembered. Each
+// kind of finding has a file of its own. Any of these may take the GIL unless it is given the lock.
+#pragma once
+
+#include "evidence/evidence.h"
+
+namespace vprof {
+
+// The words by which torch's errors are known. They come from torch_facts.py, and are set before any hook
+// runs.
+struct ErrorPhrases {
+  std::string freed_graph;
+  std::string reentrant_checkpoint;
+  std::string checkpoint_error;  // the name of a class
+  std::string leaf, view_of_leaf, protected_view;
+  std::string ready_twice;
+  std::vector<std::string> freed_storage;
+};
+
+class Checks {
+ public:
+  // evidence.cpp. The node's name for one of its saves.
+  std::optional<std::string> role_of(Node& node, const SavedVariable& saved);
+
+  // freed_storages.cpp
+  void note_freeing(const Locked& lock, const c10::StorageImpl& storage, Moment call);
+  // Whether the tensor that backward has fetched lacks its memory.
+  bool check_for_freed_storage(ThreadState& thread, const SavedVariable& saved, const Save& save,
+                               const at::Tensor& result);
+  // The running node, for which `read_freed` is set, has ended.
+  VPROF_RARE void conclude_freed_reads(const ThreadState& thread, bool raised_for_it);
+
+  // mismatch.cpp. Pairs of sites that differ between a forward and its recomputation, and that an audit has
+  // found to save the same.
+  void note_harmless_path(uint64_t key);
+  bool is_harmless_path(const Locked&, uint64_t key) const { return harmless_paths_.count(key) != 0; }
+
+  // ready_twice.cpp. The running node has accumulated a gradient and run its hooks, or DDP has raised in it.
+  [[gnu::noinline]] void note_gradient_ready(const ThreadState& thread);
+  VPROF_RARE void record_ready_twice(const ThreadState& thread);
+
+  // refusals.cpp
+  VPROF_RARE void on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message);
+  VPROF_RARE void on_refused_view(const compat::ViewMeta& view);
+  // An error with this text, which includes that of its causes, was not caught.
+  void on_uncaught_error(std::string_view text);
+
+  // unreported.cpp. `pass` may be null.
+  void add_unreported(const Locked& lock, const std::shared_ptr<Trace>& trace, uint32_t record,
+                      const Pass* pass);
+  // After `pass` has ended, or with null when a recording stops. Runs the program's handlers and callbacks on
+  // this thread, and throws the Python exception that it is to get, if any.
+  void report_evidence(const Pass* pass, bool may_raise);
+
+  void after_fork(const Locked&) { abandon(unreported_); }
+
+  ErrorPhrases phrases;
+  std::atomic<int64_t> looks_left_after_writes{0};  // beyond a first store; see shared_gradients.cpp
+
+ private:
+  struct FreedRead {
+    const Node* node;
+    Evidence evidence;
+    std::optional<uint64_t> key;  // if it was written in advance
+  };
+
+  // A pass that has accumulated gradients. Its nodes begin at `first` in `ready_nodes_`.
+  struct Arrival {
+    uint32_t pass;
+    size_t first;
+    Moment call;  // of the checkpoint if it is one's, or else of backward
+    bool is_checkpoint;
+  };
+
+  struct Refusal {
+    Evidence evidence;
+    std::string phrase;  // a part of the error's text
+  };
+
+  // Who met it: a pass, or else a thread. Then the trace, and its record.
+  using Unreported =
+      std::set<std::tuple<std::shared_ptr<PassOutcome>, uint32_t, std::shared_ptr<Trace>, uint32_t>>;
+
+  void forget_earlier_step(const Locked& lock, const Pass& pass);
+  Arrival arrival_of(const Pass& pass) const;
+  void hold_refusal(const c10::TensorImpl& tensor, const char* reason, const std::string& phrase,
+                    const std::function<Origin(const Site*)>& find_origin);
+  Unreported take_unreported(const PassOutcome* own);
+  VPROF_RARE static void report(const Unreported& records_due, bool may_raise);
+
+  ska::flat_hash_map<uint64_t, std::optional<std::string>> roles_;
+  // A storage is freed again at every step, and only the last call counts.
+  ska::flat_hash_map<const c10::StorageImpl*, Moment> freeings_;
+  std::list<FreedRead> freed_reads_;
+  ska::flat_hash_set<uint64_t> harmless_paths_;
+  std::vector<Arrival> arrivals_;
+  std::vector<const Node*> ready_nodes_;  // only ever compared
+  uint64_t saves_at_last_arrival_ = 0;
+  std::unique_ptr<Refusal> last_refusal_;
+  Unreported unreported_;
+  std::atomic<bool> any_unreported_{false};
+};
+
+// conflicts.cpp. `node` is null where the save is none of its own.
+VPROF_RARE void record_conflict(ThreadState& thread, Node* node, const SavedVariable& saved, bool raised,
+                                const Repair& repair);
+// PyTorch stops at the first conflict. This records those that the failing pass would have met next.
+void record_waiting_conflicts(ThreadState& thread, GraphTask& task);
+
+// graph_errors.cpp. The running node has raised.
+VPROF_RARE void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& error);
+// Backward is reading a save that an earlier pass has freed. `save` may be null.
+VPROF_RARE void record_freed_save(ThreadState& thread, const SavedVariable& saved, const Save* save);
+
+// mismatch.cpp. Backward is about to use `result` in place of this save.
+VPROF_RARE void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
+                                 const at::Tensor& result);
+// Fetching a save has raised, after the recomputation had made this many.
+VPROF_RARE void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint,
+                                             size_t recomputed_saves);
+
+// nan.cpp. Call just before the node runs.
+VPROF_RARE void watch_for_nan(Node& node);
+
+// silent.cpp. Whether anything could show a change in this save.
+inline bool may_have_changed(const Save& save) {
+  return save.overwritten.load(std::memory_order_acquire) || save.extras;
+}
+// `result` is the tensor that backward would use without a repair. `saved` is null for a watched tensor,
+// whose owner can add what only it knows through `amend`.
+VPROF_RARE void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
+                                        const at::Tensor& result,
+                                        const std::function<void(Evidence&)>& amend = {},
+                                        const Repair& repair = {});
+// For a watched tensor with a history, whose values the running node got as they were at that comparison.
+VPROF_RARE void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison& comparison);
+
+}  // namespace vprof

@@ -1,0 +1,89 @@
+// The owner of all that tells where something came from: stacks, names, and the lines that made a tensor.
+#pragma once
+
+#include "core/traces.h"
+#include "origins/compiled_graphs.h"
+#include "origins/names.h"
+#include "origins/sites.h"
+
+namespace vprof {
+
+// gloo finishes a collective on a thread of its own, or in Work.wait(). Those writes belong to the call.
+class Collectives {
+ public:
+  void note(const c10::TensorImpl& output, const Moment& call);
+  // Whether a collective has written to this storage, and for all we know still does.
+  bool has_written(const c10::StorageImpl* storage);
+  // On a thread without a stack or in a call of wait(), gives `write` the site and operator of the collective
+  // that has this output.
+  VPROF_RARE void attribute(const c10::StorageImpl* storage, Moment& write);
+
+ private:
+  struct Collective {
+    WeakStorage output;
+    SitePtr site;
+    Op* op = nullptr;
+  };
+
+  Swept<ska::flat_hash_map<const c10::StorageImpl*, Collective>> by_output_;
+};
+
+struct Origin {
+  Moment made;                      // without a site where it was not seen
+  std::optional<std::string> node;  // of a view
+  bool approximate = false;         // the latest of several lines that made such views of the same base
+};
+
+// Where the tensors were made that autograd will not let be written in place: leaves that require grad, and
+// views from `split`, from a Function or from under `no_grad`.
+//
+// A table has the site of each by the address of its autograd record. It is not told of their deaths, since
+// an address that is used again for such a tensor gets a new entry, and other tensors are never looked up.
+class ProtectedTensors {
+ public:
+  // These two may take the GIL.
+  [[gnu::noinline]] void note(const c10::TensorImpl& tensor);
+  // A Function has returned this tensor, which may be a view.
+  void note_function_output(const c10::TensorImpl& tensor, const Node& node, const SitePtr& site);
+  void clear();
+
+  Origin origin_of_leaf(const c10::TensorImpl& leaf);
+  // A view of a protected view is protected too, so this looks for the first of them. `write` is the site
+  // that is writing, which may have made a view of its own, as `x[0] = y` does.
+  Origin origin_of_view(const compat::ViewMeta& view, const Site* write);
+
+ private:
+  using CreationMeta = torch::autograd::CreationMeta;
+  static constexpr uint64_t kNoNode = UINT64_MAX;
+
+  struct Protected {
+    const void* owner = nullptr;  // the leaf itself, or the base of the view; only ever compared
+    CreationMeta creation = CreationMeta::DEFAULT;  // which is that of a leaf
+    bool inherited = false;                         // it is known to be protected only because its parent is
+    uint64_t sequence_nr = kNoNode;                 // of the view's node
+    SitePtr site;
+    uint64_t time = 0;
+    uint32_t thread = 0;
+
+    Moment moment() const { return {.site = site, .thread = thread, .time = time}; }
+  };
+
+  void keep(const Locked& lock, const void* meta, Protected entry);
+
+  Swept<ska::flat_hash_map<const void*, Protected>> tensors_;
+};
+
+struct Origins {
+  Objects objects;
+  Sites sites;
+  TensorNames names;
+  ModelSearch models;
+  CompiledGraphs graphs;
+  Collectives collectives;
+  ProtectedTensors protected_tensors;
+
+  // Whenever recording begins or goes on after a pause, in which addresses may have been reused unseen.
+  void reset() { protected_tensors.clear(); }
+};
+
+}  // namespace vprof

@@ -1,0 +1,109 @@
+// Values as they once were. A Copy is the only thing that holds any: a Sample is one, a Backup has one, and a
+// Snapshot has one for each run of rows.
+#pragma once
+
+#include "values/budget.h"
+#include "values/difference.h"
+
+namespace vprof {
+
+// Counts its own bytes, orders its uses across streams, and can be evicted at any time. Thread-safe.
+class Copy {
+ public:
+  // The elements `part` of the storage, which lie in the copy as `held` says, or else contiguously. These
+  // need a grant from the Budget, and throw where memory runs out or cannot be read.
+  Copy(Use use, const TensorLayout& part, const c10::Storage& storage, const TensorLayout* held = nullptr);
+  explicit Copy(const at::Tensor& sparse);  // for a backup
+  Copy(const Copy&) = delete;
+  ~Copy() { set_bytes(0); }
+
+  // Calls `work` with the values, under an Unobserved. A snapshot also has a byte for each element, which
+  // `work` may write; see kUnknownWriter. Returns false where the copy has been evicted.
+  bool read(c10::function_ref<void(const at::Tensor& values, const at::Tensor& writers)> work);
+  int64_t bytes() const { return bytes_; }
+  void try_evict();
+
+  const Use use;
+  const c10::Device device;
+
+ protected:
+  // Nothing where that cannot be told without running an operator.
+  std::optional<bool> has_same_bytes(const TensorLayout& part, const c10::Storage& storage);
+
+  const TensorLayout part_;
+
+ private:
+  void set_bytes(int64_t bytes);
+
+  Mutex mutex_;
+  std::atomic<int64_t> bytes_{0};
+  std::vector<std::byte>
+      host_;  // a sample's fast path on the CPU, which spares it a tensor and the dispatcher
+  at::Tensor values_, writers_;
+  compat::DeviceEvent written_;
+};
+
+// The elements that lie in `storage` as `from` says, in new memory as `to` says. Needs an Unobserved.
+at::Tensor copy_elements(const TensorLayout& from, const c10::Storage& storage, const TensorLayout& to);
+
+// What is known of a save's values when backward reads it. It holds no copy, so it may wait for a device.
+struct Comparison {
+  enum class State {
+    Untouched,  // no write came near a saved element
+    Unchecked,  // one did, and there was no copy to compare
+    Equal,
+    Measured,  // `difference` will tell
+  };
+
+  State state = State::Untouched;
+  bool all_seen = false;    // every write that might have changed elements was seen
+  bool followed = false;    // changes were attributed to their writes up to the read
+  bool covered = false;     // every element that a write came near was compared
+  bool unreadable = false;  // see own_kernels.h
+  int64_t compared = 0;
+  int64_t repeats = 1;
+  std::shared_ptr<PendingDifference> difference;
+  // For a conflict, one flag for each write by index or mask: whether it selected a saved element. Empty
+  // where another write overlapped the save too.
+  std::vector<std::shared_ptr<Download>> selected;
+  std::vector<Moment> writers;  // writer number n is at n - 1
+  std::vector<Moment> writes;   // the first few, in order
+  // For the first comparison of a history, whose result the budget learns from.
+  std::optional<Budget::Claim> claim;
+
+  // These two are for a comparison that was made. The second waits for the device, and sets all but
+  // `elements`.
+  bool is_ready() const;
+  Difference result() const;
+};
+
+// A few thousand of a tensor's values. Its cost does not depend on the tensor's size. Values rather than a
+// hash give the size of a change, and so tell a fault from rounding.
+class Sample : public Copy {
+ public:
+  // Null where the budget refuses it or the values cannot be read now. A refusal is noted as a blind spot.
+  static std::shared_ptr<Sample> take(const c10::TensorImpl& tensor, const Site* site,
+                                      int64_t most = INT64_MAX);
+  Sample(const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage);
+
+  // With the same elements of a tensor that has this layout. The state is Untouched where that is impossible.
+  Comparison compare(const TensorLayout& layout, const c10::Storage& storage);
+  // Whether the bits have changed where they were taken from. This waits for a device.
+  bool differs(const c10::Storage& storage);
+
+  // A collective or a download may still have been filling the tensor, so the sample may hold what was there
+  // before.
+  const bool in_flight;
+
+ private:
+  bool can_read(const TensorLayout& part, const c10::Storage& storage) const;
+
+  const TensorLayout whole_;
+};
+
+// A hash of all the values, which shows any change that no hook saw. It is a tensor on their device, and is
+// undefined where they cannot be read now, which is counted as unchecked or as a blind spot at `site`.
+at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site);
+VPROF_RARE void add_fingerprint(Save& save, const c10::TensorImpl& tensor);
+
+}  // namespace vprof

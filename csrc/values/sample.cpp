@@ -1,0 +1,139 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "values/saved_values.h"
+
+namespace vprof {
+namespace {
+
+bool fits(const TensorLayout& layout, const c10::Storage& storage) {
+  return storage.data() != nullptr && layout.bytes().end <= static_cast<int64_t>(storage.nbytes());
+}
+
+}  // namespace
+
+std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* site, int64_t most) {
+  const c10::Storage& storage = compat::storage_of(tensor);
+  const TensorLayout whole(tensor);
+  const c10::Device device = storage.device();
+  if (whole.elements() == 0 || !fits(whole, storage)) {
+    return nullptr;
+  }
+  const bool compiled = site && (site->flags & kInCompiledGraph);
+  if (compat::may_be_capturing(device)) {
+    return note_blind_spot(BlindSpot::GraphCapture, site), nullptr;
+  }
+  if (compiled && !compat::is_on_default_stream(device)) {
+    // It may be the warm-up of a CUDA graph, whose pool must hold nothing of ours.
+    return note_blind_spot(BlindSpot::NotAudited, site), nullptr;
+  }
+  Budget& budget = tracker.values().budget;
+  const int64_t granted = budget.grant_sample(storage, whole, most, repairing());
+  if (granted == 0) {
+    return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
+  }
+  TensorLayout part = whole.thinned(granted, budget.step());
+  part.offset += whole.offset;
+  try {
+    auto sample = std::make_shared<Sample>(whole, part, storage);
+    budget.add(sample, Priority::Spare);
+    return sample;
+  } catch (const UnreadableMemory&) {
+    return note_blind_spot(BlindSpot::ForeignMemory, site), nullptr;
+  } catch (const std::exception&) {
+    return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;  // out of memory
+  }
+}
+
+Sample::Sample(const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage)
+    : Copy(Use::Sample, part, storage),
+      in_flight(tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
+                compat::is_pinned(storage)),
+      whole_(whole) {}
+
+bool Sample::can_read(const TensorLayout& part, const c10::Storage& storage) const {
+  return storage.device() == device && fits(part, storage) && !compat::may_be_capturing(device);
+}
+
+Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& storage) {
+  TensorLayout part = part_;
+  part.offset += layout.offset - whole_.offset;
+  Comparison result;
+  if (!layout.congruent(whole_) || !can_read(part, storage)) {
+    return result;
+  }
+  auto measure = [&](const at::Tensor& before, const at::Tensor&) {
+    const at::Tensor now = readable(part.view(storage));
+    DifferenceSum sum(device, now.scalar_type());
+    sum.add(now, before, at::full(now.sizes(), kUnknownWriter, now.options().dtype(at::kByte)));
+    result.difference = std::make_shared<PendingDifference>(sum);
+  };
+  try {
+    if (has_same_bytes(part, storage) != true && !read(measure)) {
+      return result;
+    }
+  } catch (const UnreadableMemory&) {
+    return result.unreadable = true, result;
+  } catch (const std::exception&) {
+    return result;  // out of memory, or a dtype that cannot be compared
+  }
+  result.state = result.difference ? Comparison::State::Measured : Comparison::State::Equal;
+  result.repeats = whole_.elements() / whole_.arranged_like(whole_)->elements();
+  result.compared = result.repeats * part.elements();
+  return result;
+}
+
+bool Sample::differs(const c10::Storage& storage) try {
+  if (const auto same = can_read(part_, storage) ? has_same_bytes(part_, storage) : true) {
+    return !*same;
+  }
+  const Comparison comparison = compare(whole_, storage);
+  return comparison.difference && comparison.difference->wait().values.changed != 0;
+} catch (const UnreadableMemory&) {
+  return false;
+}
+
+at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site) try {
+  if (compat::may_be_capturing(storage.device())) {
+    tracker.traces().count(&StatusSlot::unchecked);
+    return {};
+  }
+  const Unobserved unobserved(storage.device());
+  const at::Tensor values = layout.arranged_like(layout)->view(storage);
+  if (!values.defined()) {
+    return {};
+  }
+  const auto options = values.options().dtype(at::kLong);
+  if (values.is_cpu()) {
+    uint64_t hash = 0;
+    auto add = [&](const at::Tensor& slice) {
+      const at::Tensor dense = materialized(slice);
+      hash = mix(hash, std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
+    };
+    for_each_slice(add, values);
+    return at::scalar_tensor(static_cast<int64_t>(hash), options);
+  }
+  at::Tensor hash = at::scalar_tensor(0, options);
+  auto add = [&](const at::Tensor& slice) {
+    const at::Tensor flat = materialized(slice).as_strided({slice.numel()}, {1});
+    const at::Tensor words = flat.view(flat.element_size() % 2 == 0 ? at::kShort : at::kByte);
+    const at::Tensor odd = at::arange(1, 2 * words.numel() + 1, 2, options);
+    hash.mul_(0x100000001B3).add_(odd.mul(odd).mul_(odd).mul_(words).sum());
+  };
+  for_each_slice(add, values);
+  return hash;
+} catch (const UnreadableMemory&) {
+  note_blind_spot(BlindSpot::ForeignMemory, site);
+  return {};
+}
+
+void add_fingerprint(Save& save, const c10::TensorImpl& tensor) {
+  if (at::Tensor hash = fingerprint(save.layout, compat::storage_of(tensor), save.site); hash.defined()) {
+    const Locked lock;
+    extras_of(lock, save).fingerprinted_layout = save.layout.hash();
+    extras_of(lock, save).fingerprint = std::move(hash);
+  }
+}
+
+}  // namespace vprof
