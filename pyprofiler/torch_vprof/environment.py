@@ -6,7 +6,6 @@ that waits until the process has imported torch.
 
 import atexit
 import os
-import sys
 
 from torch_vprof.recording import autostart
 from torch_vprof.recording.settings import RECORD_VARIABLE, Settings, checked_path
@@ -54,9 +53,8 @@ def settings_for(path: str) -> Settings:
 
 
 def _start(path: str) -> None:
-    from torch_vprof.recording.explain import explain
+    from torch_vprof.recording.ending import explain_last_error
     from torch_vprof.recording.own_errors import warn
-    from torch_vprof.recording.process_text import whole_text
     from torch_vprof.recording.recorder import RECORDER
 
     if path.lower() in _SWITCHES:
@@ -65,11 +63,6 @@ def _start(path: str) -> None:
     # The settings' run id is not exported, so no trace holds it. Ranks that share no parent could not agree
     # on one, and the analysis joins them by their launcher or rendezvous.
     settings = settings_for(path)
-    output = RECORDER.start(settings)
-
-    # No `vprof run` waits to print the findings, and the log may be all that is left of a pod.
-    @atexit.register
-    def explain_last_error() -> None:
-        if output and (error := getattr(sys, "last_value", None)):
-            RECORDER.note_uncaught_error(whole_text(error))
-            explain(error, RECORDER.output(settings), 0, printed=True)
+    if RECORDER.start(settings):
+        # No `vprof run` waits to print the findings, and the log may be all that is left of a pod.
+        atexit.register(explain_last_error, settings)

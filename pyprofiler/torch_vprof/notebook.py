@@ -7,10 +7,9 @@ from typing import Any
 # First, so that under VPROF_RECORD the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
-from torch_vprof.analysis.job.load import load_job
 from torch_vprof.environment import settings_for
+from torch_vprof.recording import ending
 from torch_vprof.recording.own_errors import warn
-from torch_vprof.recording.process_text import whole_text
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
 from torch_vprof.reports.terminal.text import render_findings
@@ -30,7 +29,7 @@ def unload(shell: Any) -> None:
     notebook = _loaded.pop(shell)
     shell.events.unregister("post_run_cell", notebook.end_cell)
     notebook.end_cell(None)
-    RECORDER.finish(notebook.settings)
+    RECORDER.finish(notebook.settings, wait=True, stop=True)
 
 
 class _Notebook:
@@ -39,22 +38,18 @@ class _Notebook:
 
     def end_cell(self, result: Any) -> None:
         """`result` is IPython's ExecutionResult, or None."""
-        if (error := getattr(result, "error_in_exec", None)) is not None:
-            RECORDER.note_uncaught_error(whole_text(error))
+        error = getattr(result, "error_in_exec", None)
+        ending.note_error(error)
         output = RECORDER.output(self.settings)
         if output is None or output.identity is None:
             return  # nothing was saved or read, so there is no file
-        # Recording stays on, since backward may run in a later cell than forward. After an error a device
-        # may hang in a collective, so nothing waits for it then.
-        RECORDER.renew(self.settings, wait=error is None)
         try:
-            if output.file and (text := self._diagnosis(output.file, error)):
-                print(f"torch_vprof found in this cell:\n\n{text}", file=sys.stderr)
+            # Recording stays on, since backward may run in a later cell than forward. After an error a device
+            # may hang in a collective, so nothing waits for it then.
+            job = ending.finish(self.settings, wait=error is None, stop=False)
+            # A FindingError holds its findings, and an error that left a `record()` block has them as a note.
+            shown = "".join(format_exception_only(error)) if error else ""
+            if job and (new := [each for each in job.findings if render_findings([each]) not in shown]):
+                print(f"torch_vprof found in this cell:\n\n{render_findings(new)}", file=sys.stderr)
         except Exception as failure:
             warn(f"this cell's findings cannot be shown ({failure!r}); try `vprof analyze`")
-
-    def _diagnosis(self, file: str, error: BaseException | None) -> str:
-        findings = load_job([file], ignore=self.settings.ignore, tolerance=self.settings.tolerance).findings
-        # A FindingError holds its findings, and an error that left a `record()` block has them as a note.
-        shown = "".join(format_exception_only(error)) if error else ""
-        return render_findings(each for each in findings if render_findings([each]) not in shown)

@@ -10,10 +10,9 @@ import pytest
 # First, so that under VPROF_RECORD the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
-from torch_vprof.analysis.job.load import load_job
 from torch_vprof.config import Accepted, of_project
+from torch_vprof.recording import ending
 from torch_vprof.recording.build import library
-from torch_vprof.recording.process_text import whole_text
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
 from torch_vprof.recording.toolchain import BuildError
@@ -57,7 +56,7 @@ class TestRecorder:
         try:
             yield
         except BaseException as error:
-            RECORDER.note_uncaught_error(whole_text(error))
+            ending.note_error(error)
             if findings := _findings(settings):
                 item.add_report_section(phase, "vprof", findings)
             raise
@@ -76,11 +75,7 @@ def _accepted(config: pytest.Config) -> Accepted:
 
 
 def _findings(settings: Settings) -> str:
-    file = RECORDER.finish(settings)
-    if file is None:
+    if (job := ending.finish(settings, wait=True, stop=True)) is None:
         return ""
-    try:
-        job = load_job([file], ignore=settings.ignore, tolerance=settings.tolerance)
-        return render_findings(job.findings).strip()
-    finally:
-        os.remove(file)
+    os.remove(job.traces[0].path)
+    return render_findings(job.findings).strip()

@@ -13,7 +13,7 @@ from simulator import control
 from support.cases import check_findings, expectation, suits_this_torch
 from support.processes import CASES
 from support.tags import results
-from torch_vprof.recording.recorder import RECORDER
+from torch_vprof.recording.ending import note_error
 
 LEFT_OUT = {
     "silent_checkpoint_autocast_weight",  # it casts on the CPU only, and so is another fault on a device
@@ -36,7 +36,7 @@ def error_of(case, device):
         with torch.device(device):
             runpy.run_path(str(case), run_name="__main__")
     except Exception as error:
-        RECORDER.note_uncaught_error(str(error))  # as if it had left the `record()` block
+        note_error(error)  # as if it had left the `record()` block
         return str(error)
     return None
 

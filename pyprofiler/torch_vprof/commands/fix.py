@@ -15,6 +15,7 @@ import click
 from torch_vprof.commands.accepting import accept_options, accepted
 from torch_vprof.commands.reading import Failure, emit, to_stdout
 from torch_vprof.commands.run import recording_environment, resolved
+from torch_vprof.recording.settings import Settings
 
 if TYPE_CHECKING:
     from torch_vprof.analysis.fix_result import FixResult
@@ -80,7 +81,8 @@ def fix(
             folder = Path(name).resolve()
             supervision = supervise(words, folder, allow_writes)
             click.echo(_NOTICE.format(_REAL_WRITES if allow_writes else _CONFINED), err=True)
-            runnable = Command(words, recording_environment, folder, supervision, ignore, tolerance, audit)
+            settings = Settings(str(folder / "traces"), audit=audit, ignore=ignore, tolerance=tolerance)
+            runnable = Command(words, recording_environment, folder, supervision, settings)
             result = find_patches(runnable, _progress, steps, unsafe_fixes)
         _report(result, output)
         if apply:

@@ -14,7 +14,7 @@ import click
 from torch_vprof.commands.accepting import accept_options, accepted
 from torch_vprof.config import Accepted
 from torch_vprof.recording import bootstrap, stdio
-from torch_vprof.recording.settings import RUN_VARIABLE, Settings, checked_max_bytes, checked_path, parse_size
+from torch_vprof.recording.settings import RUN_VARIABLE, Settings, checked_settings, parse_size
 
 if TYPE_CHECKING:
     from torch_vprof.analysis.job.job import Job
@@ -57,29 +57,16 @@ def settings_of(
     project: Accepted,
     output: str,
     max_bytes: str,
-    nan: bool,
-    deep: bool,
-    audit: bool | None,
-    repair: bool,
-    strict: bool,
     ignore: tuple[str, ...],
     tolerance: float | None,
+    **flags: Any,
 ) -> Settings:
+    """The options of `vprof run`, whose flags have the names of the settings."""
     try:
-        settings = Settings(
-            checked_path(output),
-            checked_max_bytes(parse_size(max_bytes)),
-            nan,
-            deep,
-            uuid.uuid4().hex,
-            audit,
-            repair,
-            strict,
-            *project.with_options(ignore, tolerance),
-        )
+        flags |= project.with_options(ignore, tolerance)._asdict()
+        return checked_settings(output, parse_size(max_bytes), run_id=uuid.uuid4().hex, **flags)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    return settings
 
 
 def _record(command: tuple[str, ...], settings: Settings, output: str) -> None:
@@ -124,13 +111,11 @@ def resolved(command: list[str]) -> list[str]:
 
 
 def _job(settings: Settings) -> "Job | None":
-    from torch_vprof.analysis.job.load import load_job
     from torch_vprof.trace.locate import find_traces
     from torch_vprof.trace.model import TraceError
 
     try:
-        files = find_traces([settings.path])
-        return load_job(files, run_id=settings.run_id, ignore=settings.ignore, tolerance=settings.tolerance)
+        return settings.load_job(find_traces([settings.path]), run_id=settings.run_id)
     except (TraceError, OSError):
         return None
 

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import TracebackType
@@ -12,20 +11,12 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 # First, so that under `vprof run` the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
-from torch_vprof.recording import cells
-from torch_vprof.recording.explain import explain
+from torch_vprof.recording import cells, ending
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import shielded
-from torch_vprof.recording.process_text import whole_text
 from torch_vprof.recording.project import project_settings
 from torch_vprof.recording.recorder import PATIENCE_SECONDS, RECORDER
-from torch_vprof.recording.settings import (
-    DEFAULT_MAX_BYTES,
-    OnFinding,
-    Settings,
-    checked_max_bytes,
-    checked_path,
-)
+from torch_vprof.recording.settings import DEFAULT_MAX_BYTES, OnFinding, Settings, checked_settings
 from torch_vprof.trace.locate import find_traces
 from torch_vprof.trace.model import TraceError
 
@@ -64,11 +55,11 @@ def record(
     if on_finding is not None and not callable(on_finding):
         raise TypeError(f"on_finding must be a function of one finding, not {type(on_finding).__name__}")
     accepted = project_settings().with_options(ignore, tolerance)
-    settings = Settings(
-        checked_path(path),
-        checked_max_bytes(max_bytes),
-        bool(nan),
-        bool(deep),
+    settings = checked_settings(
+        path,
+        max_bytes,
+        nan=bool(nan),
+        deep=bool(deep),
         audit=None if audit is None else bool(audit),
         repair=bool(repair),
         strict=bool(strict),
@@ -78,7 +69,7 @@ def record(
     )
     with shielded():
         if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
-            RECORDER.renew(settings, wait=True)
+            RECORDER.finish(settings, wait=True)
     return Recording(settings)
 
 
@@ -89,6 +80,7 @@ class Recording:
         self._settings = settings
         self._entered: list[tuple[Settings, int]] = []  # each open entry, with the trace's clock then
         self._last_output: Output | None = None  # a later cell of a notebook may start another at this path
+        self._at_exit = functools.partial(ending.explain_last_error, settings)
 
     def start(self) -> "Recording":
         """Start recording, unless this object is recording already."""
@@ -97,12 +89,12 @@ class Recording:
             if earlier := cells.succeed(self._settings.path, self):
                 earlier.stop()
             self._enter()
-            atexit.register(self._explain_last_error)
+            atexit.register(self._at_exit)
         return self
 
     def stop(self) -> None:
         """Stop recording, and write out all that was recorded."""
-        atexit.unregister(self._explain_last_error)
+        atexit.unregister(self._at_exit)
         while self._entered:
             self._leave(wait=True)
 
@@ -112,7 +104,6 @@ class Recording:
 
     def report(self) -> "Report":
         """Analyse what has been recorded so far; in a job, with the other ranks' traces at the same path."""
-        from torch_vprof.analysis.job.load import load_job
         from torch_vprof.api import Report
 
         if not RECORDER.flush(self._settings, wait=True, seconds=PATIENCE_SECONDS):
@@ -124,8 +115,7 @@ class Recording:
             raise TraceError(f"{self._settings.path}: nothing was recorded, because {failure}")
         alone = output is not None and output.identity is not None and output.identity.world_size == 1
         files = find_traces([(output.file if output and alone else None) or self._settings.path])
-        ignore, tolerance = self._settings.ignore, self._settings.tolerance
-        return Report(load_job(files, ignore=ignore, tolerance=tolerance, check_rings=True))
+        return Report(self._settings.load_job(files, check_rings=True))
 
     def __enter__(self) -> "Recording":
         self._enter()
@@ -134,14 +124,13 @@ class Recording:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is not None:
-            RECORDER.note_uncaught_error(whole_text(error))
+        ending.note_error(error)
         since = self._entered[-1][1] if self._entered else 0
         if self._entered:
             # After an error a device may hang in a collective, so nothing waits for it then.
             self._leave(wait=error is None)
         if error is not None:
-            explain(error, RECORDER.output(self._settings), since)
+            ending.explain(error, self._settings, since)
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
@@ -174,9 +163,3 @@ class Recording:
         except BaseException:
             RECORDER.stop(entry, wait=False)
             raise
-
-    def _explain_last_error(self) -> None:
-        # With start() there is no block for the error to leave, and its traceback has been printed.
-        if error := getattr(sys, "last_value", None):
-            RECORDER.note_uncaught_error(whole_text(error))
-            explain(error, RECORDER.output(self._settings), 0, printed=True)

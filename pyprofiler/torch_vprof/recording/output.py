@@ -14,7 +14,7 @@ from torch_vprof.recording.identity import Rank, current_identity, distributed_r
 from torch_vprof.recording.native import NativeTrace
 from torch_vprof.recording.own_errors import warn
 from torch_vprof.recording.process_text import Error
-from torch_vprof.recording.settings import Settings, strongest_audit
+from torch_vprof.recording.settings import Settings, strongest_checks
 from torch_vprof.recording.watch import Watch
 from torch_vprof.trace.model import Identity
 
@@ -26,7 +26,6 @@ class Output:
         self.watch = Watch(trace)
         self.failure: str | None = None
         self.identity: Identity | None = None
-        self._checks: dict[str, Any] = {"nan": settings.nan, "deep": settings.deep, "audit": settings.audit}
         self._file: tuple[str, os.stat_result] | None = None
         self._fd: int | None = None  # the C++ side owns it
         self._file_work = FileWork()
@@ -47,7 +46,7 @@ class Output:
         with self._lock:
             if self.identity is not None or self.trace.closed():
                 return
-            identity = replace(current_identity(rank), **self._checks)
+            identity = replace(current_identity(rank), **strongest_checks([self.settings]))
             self._identify(identity)
             with suppress(Stalled):  # the trace is kept in memory until the file is there
                 self._file_work.run(lambda: self._create(identity))
@@ -80,13 +79,9 @@ class Output:
         self.open(rank)
 
     def note_checks(self, settings: Settings) -> None:
-        checks = {
-            "nan": self._checks["nan"] or settings.nan,
-            "deep": self._checks["deep"] or settings.deep,
-            "audit": strongest_audit([self._checks["audit"], settings.audit]),
-        }
-        if checks != self._checks:
-            self._checks = checks
+        checks = strongest_checks([self.settings, settings])
+        if checks != strongest_checks([self.settings]):
+            self.settings = replace(self.settings, **checks)
             self._update(**checks)
 
     def check_rank(self) -> None:

@@ -17,7 +17,7 @@ from torch_vprof.recording.identity import distributed_rank, is_data_loader_work
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
 from torch_vprof.recording.process_text import fatal_error, spawn_arguments
-from torch_vprof.recording.settings import Settings, parse_size, strongest_audit
+from torch_vprof.recording.settings import Settings, parse_size, strongest_checks
 from torch_vprof.recording.source import remember_script
 from torch_vprof.recording.watch import Verdict
 
@@ -63,24 +63,21 @@ class Recorder(Callbacks):
                 self._apply()
                 self.flush(settings, wait)
 
-    def finish(self, settings: Settings) -> str | None:
-        """Stop for good, and return the trace's file if it has one."""
+    def finish(self, settings: Settings, wait: bool, stop: bool = False) -> Output | None:
+        """Complete the trace at this path. Whatever records there, now or later, gets a new one."""
         with self._lock:
-            self.stop(settings, wait=True)
-            if output := self._outputs.pop(settings.path, None):
-                output.finish(PATIENCE_SECONDS)
-            return output.file if output else None
-
-    def renew(self, settings: Settings, wait: bool) -> None:
-        """Finish the trace at this path. Whatever records there, now or later, gets a new one."""
-        with self._lock:
-            if self._native is not None and (output := self._outputs.pop(settings.path, None)):
-                self._native.collect_comparisons(wait)
-                # The old trace ends first: the analysis takes traces that overlap in time for one run.
-                try:
-                    output.finish(PATIENCE_SECONDS, stopped=output not in self._active)
-                finally:
-                    self._apply()
+            was_stopped = self.output(settings) not in self._active
+            if stop:
+                self.stop(settings, wait)
+            if self._native is None or (output := self._outputs.pop(settings.path, None)) is None:
+                return None
+            self._native.collect_comparisons(wait)
+            # The old trace ends first: the analysis takes traces that overlap in time for one run.
+            try:
+                output.finish(PATIENCE_SECONDS, stopped=was_stopped)
+            finally:
+                self._apply()
+            return output
 
     def report_late_evidence(self, wait: bool) -> None:
         """Before a recording stops, announce what no backward pass has. With `wait`, this may raise."""
@@ -176,9 +173,7 @@ class Recorder(Callbacks):
         while len(self._outputs) > max(_MOST_OUTPUTS, len(active)):
             self._outputs.pop(next(iter(self._outputs))).finish(0, stopped=True)
         options = native.Options(
-            nan=any(settings.nan for settings in self._started),
-            deep=any(settings.deep for settings in self._started),
-            audit=strongest_audit(settings.audit for settings in self._started),
+            **strongest_checks(self._started),
             audit_interval=_audit_interval(os.environ.get("VPROF_AUDIT_INTERVAL", "").strip()),
             repair=any(settings.repair for settings in self._started),
             strict=any(settings.strict for settings in self._started),

@@ -4,10 +4,13 @@ import json
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_vprof.analysis.job.job import Job
 
 RUN_VARIABLE = "VPROF_RUN"
 RECORD_VARIABLE = "VPROF_RECORD"
@@ -44,10 +47,25 @@ class Settings:
         encoded = os.environ.get(RUN_VARIABLE)
         return Settings(**json.loads(encoded)) if encoded else None
 
+    def load_job(self, files: Iterable[str | os.PathLike[str]], **options: Any) -> "Job":
+        """Analyse these traces, and suppress the findings that this recording accepts."""
+        from torch_vprof.analysis.job.load import load_job
 
-def strongest_audit(choices: Iterable[bool | None]) -> bool | None:
+        return load_job(files, ignore=self.ignore, tolerance=self.tolerance, **options)
+
+
+def checked_settings(path: str | os.PathLike[str], max_bytes: int, **options: Any) -> Settings:
+    """From what a user has given. Raises `TypeError` or `ValueError`, with the remedy."""
+    return Settings(checked_path(path), _checked_max_bytes(max_bytes), **options)
+
+
+def strongest_checks(recordings: Collection[Settings]) -> dict[str, Any]:
     """Recordings that overlap share the hooks, so each gets at least what it asked for."""
-    return max(choices, key=[False, None, True].index, default=None)
+    return {
+        "nan": any(each.nan for each in recordings),
+        "deep": any(each.deep for each in recordings),
+        "audit": max((each.audit for each in recordings), key=[False, None, True].index, default=None),
+    }
 
 
 def checked_path(path: str | os.PathLike[str]) -> str:
@@ -64,7 +82,7 @@ def checked_path(path: str | os.PathLike[str]) -> str:
         return os.path.join(os.curdir, name)
 
 
-def checked_max_bytes(max_bytes: int) -> int:
+def _checked_max_bytes(max_bytes: int) -> int:
     try:
         size = operator.index(max_bytes)
     except TypeError:

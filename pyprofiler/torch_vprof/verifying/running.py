@@ -8,13 +8,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Job
-from torch_vprof.analysis.job.load import load_job
 from torch_vprof.recording.settings import Settings
 from torch_vprof.recording.trial.protocol import VARIABLE, Mode, Pass, Plan
 from torch_vprof.trace.model import TraceError
@@ -41,9 +41,7 @@ class Command(NamedTuple):
     environment: Callable[[Settings], dict[str, str]]
     folder: Path  # ours alone, for traces and edited copies
     supervision: Supervision
-    ignore: tuple[str, ...]
-    tolerance: float
-    audit: bool
+    settings: Settings  # of every run, but for its id and `repair`
 
     def copy_of(self, path: str) -> str:
         return f"{self.folder}/edited{path}"
@@ -56,10 +54,8 @@ class Run:
         self.counts: dict[Process, int] = {}
         self.status: int | None = None  # None unless the command ended by itself
         self._command = command
-        self._traces = command.folder / "traces"
-        self._settings = Settings(
-            str(self._traces), run_id=uuid.uuid4().hex, audit=command.audit, repair=repair
-        )
+        self._traces = Path(command.settings.path)
+        self._settings = replace(command.settings, run_id=uuid.uuid4().hex, repair=repair)
         copies = {path: command.copy_of(path) for path in edited}
         self._plan = Plan(str(command.folder / "socket"), copies, not command.supervision.is_confined, mode)
         self._edited = edited
@@ -153,12 +149,8 @@ class Run:
         began = time.monotonic()
         if fresh or began >= self._next_look:
             with suppress(TraceError):
-                self._job = load_job(
-                    sorted(self._traces.glob("*.bin")),
-                    run_id=self._settings.run_id,
-                    ignore=self._command.ignore,
-                    tolerance=self._command.tolerance,
-                )
+                files = sorted(self._traces.glob("*.bin"))
+                self._job = self._settings.load_job(files, run_id=self._settings.run_id)
             self._next_look = began + 4 * (time.monotonic() - began)
         return self._job
 

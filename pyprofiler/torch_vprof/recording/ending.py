@@ -1,18 +1,45 @@
-"""Attach the diagnosis to PyTorch's own exception."""
+"""How a recording ends, whether `record()`, `VPROF_RECORD`, a notebook or pytest has started it.
+
+The recorder first hears of the error, if there is one. Then its diagnosis is attached to PyTorch's own
+exception, or the trace is completed and its findings go to the caller, who knows where to show them.
+"""
 
 import sys
 
+from torch_vprof.analysis.job.job import Job
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
+from torch_vprof.recording.process_text import whole_text
+from torch_vprof.recording.recorder import RECORDER
+from torch_vprof.recording.settings import Settings
 from torch_vprof.trace.reader import evidence_by_id
 
 _HEADING = "torch_vprof found the cause:"
 
 
-def explain(error: BaseException, output: Output | None, since: int, printed: bool = False) -> None:
+def note_error(error: BaseException | None) -> None:
+    """Call this before the recording stops, with the error that has ended its block, cell or test."""
+    if error is not None:
+        RECORDER.note_uncaught_error(whole_text(error))
+
+
+def finish(settings: Settings, wait: bool, stop: bool) -> Job | None:
+    """Complete the trace and analyse it. None where it has no file."""
+    output = RECORDER.finish(settings, wait, stop)
+    return settings.load_job([file]) if output and (file := output.file) else None
+
+
+def explain_last_error(settings: Settings) -> None:
+    """For `atexit`, where there is no block for the error to leave, and its traceback has been printed."""
+    if error := getattr(sys, "last_value", None):
+        note_error(error)
+        explain(error, settings, 0, printed=True)
+
+
+def explain(error: BaseException, settings: Settings, since: int, printed: bool = False) -> None:
     """Add a note on the last backward pass that failed after `since`, if this is its error."""
     try:
-        notes = list(getattr(error, "__notes__", ()))
+        output, notes = RECORDER.output(settings), list(getattr(error, "__notes__", ()))
         if output is None or any(_HEADING in note for note in notes):
             return
         from torch_vprof.reports.prose.kinds import kinds_that_raise
