@@ -17,9 +17,9 @@ from torch_vprof.trace import format
 from torch_vprof.trace.container import open_container
 from torch_vprof.trace.evidence import decode_evidence
 from torch_vprof.trace.format import Record, Section
-from torch_vprof.trace.reader import read_trace, sketch_trace
+from torch_vprof.trace.reader import read_trace, summarize_trace
 from torch_vprof.trace.records import BadRecord, Records
-from torch_vprof.trace.sketches import sketcher
+from torch_vprof.trace.summaries import summarizer
 
 EQUAL, UNKNOWN, CHANGED = 2, 3, 4
 
@@ -55,14 +55,14 @@ def silent(records):
 def findings(records, pairs, marks=False):
     """Diagnose records with their tallies in both ways, which must agree."""
     trace = read_trace(shared(0))
-    sketch, sketches, evidence = sketcher(records, marks), [], []
+    summarize, summaries, evidence = summarizer(records, marks), [], []
     for pair in pairs:
         with suppress(BadRecord):
-            sketches.append(sketch(*pair))
+            summaries.append(summarize(*pair))
         with suppress(BadRecord):
             evidence.append(decode_evidence(*pair, records, marks))
-    assert [sketch.decode() for sketch in sketches] == evidence
-    found = diagnose_alike(sketches, trace.identity)
+    assert [summary.decode() for summary in summaries] == evidence
+    found = diagnose_alike(summaries, trace.identity)
     assert found == diagnose(replace(trace, evidence=tuple(evidence)))
     return found
 
@@ -77,21 +77,21 @@ def renumbered(payload, rng):
 def test_real_traces_give_the_same_findings_both_ways():
     for path in traces(".").rglob("*.bin"):
         whole = read_trace(path)
-        trace, sketches = sketch_trace(str(path))
-        assert replace(trace, evidence=tuple(sketch.decode() for sketch in sketches)) == whole
-        assert diagnose_alike(sketches, trace.identity) == diagnose(whole)
+        trace, summaries = summarize_trace(str(path))
+        assert replace(trace, evidence=tuple(summary.decode() for summary in summaries)) == whole
+        assert diagnose_alike(summaries, trace.identity) == diagnose(whole)
 
 
 def test_real_ranks_share_their_patterns():
     paths = [str(shared(rank)) for rank in (0, 1, 3, 4)]
-    patterns = {tuple(sketch.pattern for sketch in sketch_trace(path)[1]) for path in paths}
+    patterns = {tuple(summary.pattern for summary in summarize_trace(path)[1]) for path in paths}
     assert len(patterns) == 1 and all(patterns)
 
 
 def test_numbers_do_not_set_records_apart(records, silent):
-    rng, sketch = random.Random(0), sketcher(records, False)
+    rng, summarize = random.Random(0), summarizer(records, False)
     pairs = [(renumbered(silent, rng), tally(count=n, step=n, size=rng.random())) for n in range(20)]
-    assert len({sketch(*pair).pattern for pair in pairs}) == 1
+    assert len({summarize(*pair).pattern for pair in pairs}) == 1
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_random_records_give_the_same_findings_both_ways(records, silent):
 
 
 def test_a_key_after_the_values_is_part_of_the_pattern(records, silent):
-    sketch = sketcher(records, False)
+    summarize = summarizer(records, False)
     payloads = [silent[:-1] + b',"hooked":%s}' % flag for flag in (b"true", b"false", b"true")]
-    first, second, third = (sketch(payload, tally()).pattern for payload in payloads)
+    first, second, third = (summarize(payload, tally()).pattern for payload in payloads)
     assert first is third and first.evidence.hooked and not second.evidence.hooked

@@ -156,7 +156,7 @@ HANDLERS = {
 @pytest.mark.parametrize("handler", HANDLERS)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_finding_is_the_same_under_a_handler(tmp_path, name, handler):
-    def told(mode, kind):
+    def reported(mode, kind):
         def program():
             x = torch.randn(4, 3).as_subclass(kind).requires_grad_()
             with mode():
@@ -168,7 +168,7 @@ def test_a_finding_is_the_same_under_a_handler(tmp_path, name, handler):
         ]
 
     plain, handled = (
-        told(*how)
+        reported(*how)
         for how in [
             (nullcontext, torch.Tensor),
             (HANDLERS[handler], Subclass if handler == "subclass" else torch.Tensor),

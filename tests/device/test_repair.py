@@ -43,8 +43,8 @@ def test_random_programs_give_the_gradients_of_their_references(recording):
 
     added = added_by_recording(recording, program)
     with cloning_saves():
-        truth, got = ([gradient.cpu() for gradient in run] for run in (gradients_of_programs(), runs[-1]))
-    torch.testing.assert_close(got, truth)
+        expected, got = ([gradient.cpu() for gradient in run] for run in (gradients_of_programs(), runs[-1]))
+    torch.testing.assert_close(got, expected)
     findings = results(recording)["findings"]
     assert len(findings) > PROGRAMS / 8 and all(finding["repaired"] for finding in findings)
     assert control.hazards(added) == {}
@@ -103,7 +103,7 @@ def test_old_values_are_put_back_for_python(way, on_a_side_stream, recording):
     assert {finding["repaired"] for finding in results(recording)["findings"]} == {True}
 
 
-def test_a_raw_write_before_the_copy_is_told_when_the_device_has_answered(recording):
+def test_a_raw_write_before_the_copy_is_reported_when_the_device_has_answered(recording):
     def program():
         x = leaf(4)
         loss = x.square().sum()

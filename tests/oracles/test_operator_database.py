@@ -192,7 +192,7 @@ def judge_writes(op):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_each_real_write_is_seen_and_its_effect_is_told(shard, tmp_path, record_property):
+def test_each_real_write_is_seen_and_its_effect_is_reported(shard, tmp_path, record_property):
     from torch.testing._internal.common_methods_invocations import op_db
 
     torch.manual_seed(0)

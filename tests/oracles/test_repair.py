@@ -38,8 +38,8 @@ def outcome(lines, seed, context, **tensors):
 def assert_like_references(programs, folder, **tensors):
     recording = torch_vprof.record(folder / "trace.bin", repair=True)
     for seed, lines in enumerate(programs):
-        got, truth = (outcome(lines, seed, each, **tensors) for each in (recording, cloning_saves()))
-        torch.testing.assert_close(got, truth, equal_nan=True, msg="\n".join(lines))
+        got, expected = (outcome(lines, seed, each, **tensors) for each in (recording, cloning_saves()))
+        torch.testing.assert_close(got, expected, equal_nan=True, msg="\n".join(lines))
     findings = results(recording)["findings"]
     assert [finding for finding in findings if not finding["repaired"]] == []
     assert len(findings) > len(programs) / 8
@@ -122,14 +122,14 @@ def test_each_operator_with_each_tensor_overwritten(shard, tmp_path, record_prop
             which, count = 0, sample is not None
             while which < count:
                 try:
-                    count, truth = derivatives(op, sample, which, cloning_saves())
+                    count, expected = derivatives(op, sample, which, cloning_saves())
                 except (RuntimeError, NotImplementedError, TypeError):
                     count = max(count, len(tensors((sample.input, sample.args, sample.kwargs))))
                 else:  # PyTorch allows this write, and has these derivatives
                     trials += 1
                     try:
                         got = derivatives(op, sample, which, recording)[1]
-                        torch.testing.assert_close(got, truth, equal_nan=True)
+                        torch.testing.assert_close(got, expected, equal_nan=True)
                     except (AssertionError, RuntimeError) as error:
                         wrong.append((op.name, op.variant_test_name, which, str(error)[:200]))
                 which += 1

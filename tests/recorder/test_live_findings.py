@@ -62,7 +62,7 @@ def analyses(monkeypatch):
     return calls
 
 
-def test_a_finding_is_told_once_when_its_pass_ends_and_analysed_once(record, caplog, analyses):
+def test_a_finding_is_reported_once_when_its_pass_ends_and_analysed_once(record, caplog, analyses):
     heard = []
     for step in range(8):
         # Entered anew at each step, and with a new function each time.
@@ -78,7 +78,9 @@ def test_a_finding_is_told_once_when_its_pass_ends_and_analysed_once(record, cap
     assert "rank 0, step 2" in entry.message and only_finding(recording)["count"] == 6
 
 
-def test_what_is_no_fault_or_is_ignored_is_analysed_once_and_never_told(record, caplog, analyses, tmp_path):
+def test_what_is_no_fault_or_is_ignored_is_analysed_once_and_never_reported(
+    record, caplog, analyses, tmp_path
+):
     with record(strict=True, on_finding=pytest.fail, ignore="spoiled") as recording:
         for _ in range(4):
             (no_fault() + spoiled()).backward()
@@ -87,7 +89,7 @@ def test_what_is_no_fault_or_is_ignored_is_analysed_once_and_never_told(record, 
     assert (caplog.records, len(analyses), results(recording)["suppressed"]) == ([], 1, 1)
 
 
-def test_a_tolerated_change_is_told_when_it_outgrows_the_tolerance(record, caplog, analyses):
+def test_a_tolerated_change_is_reported_when_it_outgrows_the_tolerance(record, caplog, analyses):
     with record(strict=True, tolerance=1e-3) as recording:
         for change in (1e-8, 1e-7, 1e-6, 1e-5, 0.1):
             assert caplog.records == [] and len(analyses) <= 1
@@ -126,7 +128,9 @@ def test_pytorchs_own_error_stays_and_only_the_callback_hears_of_it(record, capl
     assert caplog.records == []
 
 
-def test_evidence_that_is_withdrawn_is_not_told_and_a_refused_write_is_told_at_the_stop(record, caplog):
+def test_evidence_that_is_withdrawn_is_not_reported_and_a_refused_write_is_reported_at_the_stop(
+    record, caplog
+):
     heard = []
     with pytest.raises(RuntimeError, match="leaf"), record(strict=True, on_finding=heard.append) as recording:
         source = torch.zeros(4, requires_grad=True) + 1

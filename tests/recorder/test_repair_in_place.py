@@ -264,9 +264,9 @@ def test_a_derivative_of_the_backward_gets_the_old_values_too(write, recording):
         (first,) = torch.autograd.grad(loss, x, create_graph=True)
         return torch.autograd.grad(first.sum(), (x, weight))
 
-    truth = second_derivative(id)
+    expected = second_derivative(id)
     with recording:
-        torch.testing.assert_close(second_derivative(WRITES[write]), truth)
+        torch.testing.assert_close(second_derivative(WRITES[write]), expected)
     assert only_finding(recording)["repaired"]
 
 
@@ -340,9 +340,9 @@ def adapter_step(call, update, is_early, autocast=False):
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_weights_under_a_checkpoint(kind, update, recording):
-    truth = adapter_step(CHECKPOINTS[kind], UPDATES[update], is_early=False)
+    expected = adapter_step(CHECKPOINTS[kind], UPDATES[update], is_early=False)
     with recording:
-        torch.testing.assert_close(adapter_step(CHECKPOINTS[kind], UPDATES[update], is_early=True), truth)
+        torch.testing.assert_close(adapter_step(CHECKPOINTS[kind], UPDATES[update], is_early=True), expected)
     findings = results(recording)["findings"]
     assert findings and all(each["repaired"] and each["kind"] == "silent" for each in findings)
     assert all(each["write"]["stack"] and each["tensors"][0]["name"] for each in findings)
@@ -350,9 +350,9 @@ def test_weights_under_a_checkpoint(kind, update, recording):
 
 @pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
 def test_weights_that_autocast_copies_under_a_checkpoint(kind, recording):
-    truth = adapter_step(CHECKPOINTS[kind], UPDATES["step"], is_early=False, autocast=True)
+    expected = adapter_step(CHECKPOINTS[kind], UPDATES["step"], is_early=False, autocast=True)
     with recording:
-        torch.testing.assert_close(adapter_step(CHECKPOINTS[kind], UPDATES["step"], True, True), truth)
+        torch.testing.assert_close(adapter_step(CHECKPOINTS[kind], UPDATES["step"], True, True), expected)
     assert {each["repaired"] for each in results(recording)["findings"]} == {True}
 
 
@@ -428,9 +428,9 @@ def test_a_part_that_is_swapped_does_not_stand_for_the_whole(recording):
         loss.backward(inputs=[x])
         return x.grad
 
-    truth = gradient(id)
+    expected = gradient(id)
     with recording:
-        torch.testing.assert_close(gradient(lambda data: data.mul_(2)), truth)
+        torch.testing.assert_close(gradient(lambda data: data.mul_(2)), expected)
 
 
 @pytest.mark.parametrize("size", [8, 100_000])

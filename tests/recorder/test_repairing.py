@@ -36,9 +36,9 @@ def derivatives(program, order=2):
 
 def assert_repaired(recording, program, reference=None, order=2):
     with contextlib.nullcontext() if reference else cloning_saves():
-        truth = derivatives(reference or program, order)
+        expected = derivatives(reference or program, order)
     with recording:
-        torch.testing.assert_close(derivatives(program, order), truth)
+        torch.testing.assert_close(derivatives(program, order), expected)
     findings = results(recording)["findings"]
     assert findings and all(each["repaired"] and not each["raised"] for each in findings)
     return findings

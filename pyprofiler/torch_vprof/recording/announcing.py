@@ -1,4 +1,4 @@
-"""Tell the program of its findings: in the log, through its callbacks, and with `strict` by raising."""
+"""Report findings to the running program: in the log, through its callbacks, and with `strict` by raising."""
 
 import logging
 import shlex

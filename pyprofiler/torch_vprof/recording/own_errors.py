@@ -1,4 +1,4 @@
-"""Tell of the recorder's own trouble, and keep its errors out of the program."""
+"""Report the recorder's own trouble, and keep its errors out of the program."""
 
 import functools
 import os

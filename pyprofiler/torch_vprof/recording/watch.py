@@ -35,7 +35,7 @@ class Watch:
         self._listeners: Sequence[Settings] = ()
         self._muted_for: set[object] = set()  # the listeners' options that every mute respects
         self._parts: dict[int, Finding] = {}  # what each record that shows a fault would be alone
-        # These two hold the findings that have been told, by their keys.
+        # These two hold the findings that have been reported, by their keys.
         self.logged: dict[object, Finding] = {}
         self._passed_on: dict[object, Finding] = {}
         self._logged_unrepaired: dict[object, Finding] = {}
@@ -114,8 +114,10 @@ def _options_of(listener: Settings) -> object:
     return listener.strict, listener.ignore, listener.tolerance, listener.on_finding is None
 
 
-def _merged_into(told: Mapping[object, Finding], findings: Mapping[object, Finding]) -> dict[object, Finding]:
-    return {(whole := _whole(part, findings)).key: whole for part in told.values()}
+def _merged_into(
+    reported: Mapping[object, Finding], findings: Mapping[object, Finding]
+) -> dict[object, Finding]:
+    return {(whole := _whole(part, findings)).key: whole for part in reported.values()}
 
 
 def _whole(part: Finding, findings: Mapping[object, Finding]) -> Finding:

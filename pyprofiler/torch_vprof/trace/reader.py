@@ -12,9 +12,9 @@ from torch_vprof.trace.format import Record, Section, State
 from torch_vprof.trace.model import BlindSpot, Evidence, Identity, Status, Trace
 from torch_vprof.trace.process import process_token
 from torch_vprof.trace.records import BadRecord, Records
-from torch_vprof.trace.sketches import Sketch, sketcher
+from torch_vprof.trace.summaries import RecordSummary, summarizer
 
-Item = TypeVar("Item", Evidence, Sketch)
+Item = TypeVar("Item", Evidence, RecordSummary)
 # Takes a section and whether steps count marks, and gives a function of a record and its tally.
 Decoder = Callable[[Records, bool], Callable[[bytes, bytes | None], Item]]
 
@@ -27,9 +27,9 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
     return replace(trace, evidence=evidence)
 
 
-def sketch_trace(path: str) -> tuple[Trace, tuple[Sketch, ...]]:
+def summarize_trace(path: str) -> tuple[Trace, tuple[RecordSummary, ...]]:
     """Read like `read_trace`, but give the evidence apart from the trace, and only in outline."""
-    return _read_settled(path, sketcher)
+    return _read_settled(path, summarizer)
 
 
 def evidence_by_id(section: bytes, step_is_marks: bool) -> dict[int, Callable[[], Evidence]]:

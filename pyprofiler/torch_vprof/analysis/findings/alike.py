@@ -10,14 +10,14 @@ from torch_vprof.analysis.findings.diagnose import judge
 from torch_vprof.analysis.findings.finding import Finding, Repairs, Share
 from torch_vprof.analysis.findings.merge import harm, merge, preference, sorted_names, sorted_tensors
 from torch_vprof.trace.model import Identity
-from torch_vprof.trace.sketches import REMEMBERED_PATTERNS, Pattern, Sketch
+from torch_vprof.trace.summaries import REMEMBERED_PATTERNS, Pattern, RecordSummary
 
 
-def diagnose_alike(sketches: Iterable[Sketch], identity: Identity) -> list[Finding]:
-    groups: dict[object, list[tuple[Finding, Sketch]]] = {}
-    for sketch in sketches:
-        if verdict := _verdict(sketch.pattern, identity.torch):
-            groups.setdefault(verdict[0], []).append((verdict[1], sketch))
+def diagnose_alike(summaries: Iterable[RecordSummary], identity: Identity) -> list[Finding]:
+    groups: dict[object, list[tuple[Finding, RecordSummary]]] = {}
+    for summary in summaries:
+        if verdict := _verdict(summary.pattern, identity.torch):
+            groups.setdefault(verdict[0], []).append((verdict[1], summary))
     return merge(_join(group, identity) for group in groups.values())
 
 
@@ -27,14 +27,14 @@ def _verdict(pattern: Pattern, torch: str | None) -> tuple[object, Finding] | No
     return None if finding is None else (finding.key, finding)
 
 
-def _join(group: list[tuple[Finding, Sketch]], identity: Identity) -> Finding:
-    verdicts, sketches = zip(*group, strict=True)
-    _, tensors, values, occurrences, first_steps, last_steps, times, _ = zip(*sketches, strict=True)
+def _join(group: list[tuple[Finding, RecordSummary]], identity: Identity) -> Finding:
+    verdicts, summaries = zip(*group, strict=True)
+    _, tensors, values, occurrences, first_steps, last_steps, times, _ = zip(*summaries, strict=True)
     harms = list(map(harm, values))
     places = list(map(preference, verdicts, harms, first_steps, times))
     first, worst = min(places), harms.index(min(harms))
-    shown = (sketches[index] for index, place in enumerate(places) if place == first or index == worst)
-    (finding,) = merge(filter(None, (judge(sketch.decode(), identity) for sketch in shown)))
+    shown = (summaries[index] for index, place in enumerate(places) if place == first or index == worst)
+    (finding,) = merge(filter(None, (judge(summary.decode(), identity) for summary in shown)))
     return Finding(
         example=finding.example,
         shares=(Share(identity.rank, sum(occurrences), min(first_steps), max(last_steps)),),

@@ -24,7 +24,7 @@ def diagnose(trace: Trace) -> list[Finding]:
 
 
 def judge(evidence: Evidence, identity: Identity) -> Finding | None:
-    """The verdict, cause and locations must not depend on the numbers that `trace/sketches.py` cuts out."""
+    """The verdict, cause and locations must not depend on the numbers that `trace/summaries.py` cuts out."""
     return _finding(evidence, identity) if is_fault(evidence) else None
 
 

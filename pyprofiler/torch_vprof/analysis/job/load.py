@@ -14,7 +14,7 @@ from torch_vprof.analysis.job.job import Job, Member, OtherRun, Unreadable
 from torch_vprof.analysis.job.runs import split_runs
 from torch_vprof.analysis.job.scheduling import ALL_CORES, Progress, map_traces
 from torch_vprof.trace.model import TraceError
-from torch_vprof.trace.reader import is_alive, sketch_trace
+from torch_vprof.trace.reader import is_alive, summarize_trace
 
 # Findings do not depend on the rings, so a large job's report does not wait to check gigabytes of them.
 _RINGS_CHECKED_UP_TO = 256 << 20
@@ -75,7 +75,7 @@ def examine(
 ) -> Member | Unreadable:
     """Do all the work that needs one file. This is what a Dask worker runs."""
     try:
-        trace, sketches = sketch_trace(path)
+        trace, summaries = summarize_trace(path)
     except TraceError as error:
         return Unreadable(path, str(error))
     if check_ring and trace.status != "damaged":
@@ -86,8 +86,8 @@ def examine(
             if damage := ring_damage(trace):
                 reason = "; ".join(filter(None, (damage, trace.reason)))
                 trace = replace(trace, status="damaged", reason=reason)
-    kept, suppressed = split(diagnose_alike(sketches, trace.identity), ignore, tolerance)
-    raised = tuple(sketch.decode() for sketch in sketches if sketch.pattern.evidence.raised)
+    kept, suppressed = split(diagnose_alike(summaries, trace.identity), ignore, tolerance)
+    raised = tuple(summary.decode() for summary in summaries if summary.pattern.evidence.raised)
     trace = replace(trace, evidence=raised)
     return Member(trace, tuple(kept), tuple(suppressed))
 

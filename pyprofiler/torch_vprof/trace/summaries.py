@@ -46,7 +46,7 @@ class Pattern:
     evidence: Evidence
 
 
-class Sketch(NamedTuple):
+class RecordSummary(NamedTuple):
     """As much of one record as it takes to count it, and to tell whether it is the one to show."""
 
     pattern: Pattern
@@ -62,12 +62,12 @@ class Sketch(NamedTuple):
 _patterns: dict[object, Pattern] = {}
 
 
-def sketcher(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes | None], Sketch]:
+def summarizer(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes | None], RecordSummary]:
     """Give a function of a record and its tally, which raises `BadRecord` where `decode_evidence` does."""
     # Each trace numbers its own stacks, so equal ids mean the same only under equal tables.
     stacks = _token(tuple(records.of(Record.FRAME).items()), tuple(records.of(Record.STACK).items()))
 
-    def sketch(payload: bytes, tally: bytes | None) -> Sketch:
+    def summarize(payload: bytes, tally: bytes | None) -> RecordSummary:
         decode = partial(decode_evidence, payload, tally, records, step_is_marks)
         match = _RECORD.fullmatch(payload)
         if match is None or tally is None or len(tally) < _FULL_TALLY:
@@ -88,14 +88,14 @@ def sketcher(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes | 
             return _whole(decode())
         occurrences, last_step, _ = decode_tally(tally, step_is_marks)
         first_step = int(marks if step_is_marks else passes)
-        return Sketch(pattern, tensor, values, occurrences, first_step, last_step, int(time), decode)
+        return RecordSummary(pattern, tensor, values, occurrences, first_step, last_step, int(time), decode)
 
-    return sketch
+    return summarize
 
 
-def _whole(evidence: Evidence) -> Sketch:
+def _whole(evidence: Evidence) -> RecordSummary:
     numbers = evidence.count, evidence.first_step, evidence.last_step, evidence.read.time or 0
-    return Sketch(Pattern(evidence), evidence.tensor, evidence.values, *numbers, lambda: evidence)
+    return RecordSummary(Pattern(evidence), evidence.tensor, evidence.values, *numbers, lambda: evidence)
 
 
 @lru_cache(maxsize=64)
