@@ -12,9 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
-from support.inprocess import gate, record_finding, record_job, record_trace
+from support.inprocess import diagnose, gate, record_finding, record_job, record_trace
 from support.processes import CASES, script
-from torch_vprof.analysis.findings.diagnose import diagnose
 from torch_vprof.analysis.findings.syntax import parse_write
 from torch_vprof.analysis.fixes.edits import Source
 from torch_vprof.analysis.fixes.rewrites import out_of_place

@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import pytest
 
+from support.inprocess import diagnose
 from support.jobs import traces
 from torch_vprof.analysis.findings.alike import diagnose_alike
-from torch_vprof.analysis.findings.diagnose import diagnose
 from torch_vprof.trace import format
 from torch_vprof.trace.container import open_container
 from torch_vprof.trace.evidence import decode_evidence
 from torch_vprof.trace.format import Record, Section
-from torch_vprof.trace.reader import read_trace, summarize_trace
+from torch_vprof.trace.reader import evidence_by_id, read_trace, summarize_trace
 from torch_vprof.trace.records import BadRecord, Records
 from torch_vprof.trace.summaries import summarizer
 
@@ -76,9 +76,14 @@ def renumbered(payload, rng):
 
 def test_real_traces_give_the_same_findings_both_ways():
     for path in traces(".").rglob("*.bin"):
-        whole = read_trace(path)
+        with open_container(str(path)) as container:
+            records = evidence_by_id(container.read_kept(Section.EVIDENCE), container.status.marks > 0)
+        decoded = (decode() for decode in records.values())
+        evidence = tuple(each for each in decoded if each.kind != "blind_spot")
         trace, summaries = summarize_trace(str(path))
-        assert replace(trace, evidence=tuple(summary.decode() for summary in summaries)) == whole
+        whole = replace(trace, evidence=evidence)
+        assert read_trace(path) == whole
+        assert [each.last_step for each in summaries] == [each.last_step for each in evidence]
         assert diagnose_alike(summaries, trace.identity) == diagnose(whole)
 
 

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support.inprocess import as_rank, gate, record_finding, record_job, record_trace, source
+from support.inprocess import as_rank, diagnose, gate, record_finding, record_job, record_trace, source
 from support.processes import run
-from torch_vprof.analysis.findings.diagnose import diagnose
 from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.reports.data.findings_json import finding_to_dict
 from torch_vprof.reports.prose.kinds import advise

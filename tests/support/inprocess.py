@@ -7,7 +7,7 @@ import torch
 
 import torch_vprof
 from support.tags import results
-from torch_vprof.analysis.findings.diagnose import diagnose
+from torch_vprof.analysis.findings.diagnose import judge
 from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.job.job import Job, Member
 from torch_vprof.analysis.job.load import load_job
@@ -61,6 +61,11 @@ def gate():
 
 def as_rank(trace, rank, world_size, **changes):
     return replace(trace, identity=replace(trace.identity, rank=rank, world_size=world_size), **changes)
+
+
+def diagnose(trace):
+    """The findings of a trace, with each record judged by itself."""
+    return merge(filter(None, (judge(evidence, trace.identity) for evidence in trace.evidence)))
 
 
 def job_of(traces, **fields):

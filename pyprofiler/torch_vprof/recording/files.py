@@ -12,7 +12,7 @@ from itertools import count
 from torch_vprof.recording import stdio
 from torch_vprof.trace.locate import find_traces
 from torch_vprof.trace.model import Identity, Trace, TraceError
-from torch_vprof.trace.reader import is_alive, read_trace
+from torch_vprof.trace.reader import is_alive, summarize_trace
 
 _LOCK_TRIES = 200
 
@@ -90,22 +90,20 @@ def _make_way(name: str) -> bool:
         raise OSError(f"{name} is not a regular file")
     status = os.stat(name)
     try:
-        trace = read_trace(name)
+        trace, evidence = summarize_trace(name)
     except TraceError:
-        trace = None
+        trace, evidence = None, ()
     if trace is not None and trace.status != "complete" and is_alive(trace.identity):
         return False
-    if status.st_size == 0 or (trace is not None and _is_clean(trace)):
+    if status.st_size == 0 or (trace is not None and not evidence and _ended_well(trace)):
         os.unlink(name)
     else:
         os.rename(name, _dated(name, trace.start if trace else status.st_mtime_ns))
     return True
 
 
-def _is_clean(trace: Trace) -> bool:
-    return trace.status == "complete" and not (
-        trace.evidence or trace.dropped_evidence or trace.identity.error
-    )
+def _ended_well(trace: Trace) -> bool:
+    return trace.status == "complete" and not (trace.dropped_evidence or trace.identity.error)
 
 
 def _dated(name: str, start_ns: int) -> str:

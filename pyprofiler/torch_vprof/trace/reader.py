@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from torch_vprof.trace.container import Container, open_container
 from torch_vprof.trace.evidence import decode_blind_spot, decode_evidence, decode_identity, is_withdrawn
@@ -14,22 +13,29 @@ from torch_vprof.trace.process import process_token
 from torch_vprof.trace.records import BadRecord, Records
 from torch_vprof.trace.summaries import RecordSummary, summarizer
 
-Item = TypeVar("Item", Evidence, RecordSummary)
-# Takes a section and whether steps count marks, and gives a function of a record and its tally.
-Decoder = Callable[[Records, bool], Callable[[bytes, bytes | None], Item]]
-
 _ATTEMPTS = 4
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Read what can be recovered, or raise `TraceError`. The status is `damaged` if anything was lost."""
-    trace, evidence = _read_settled(os.fspath(path), _decoder)
-    return replace(trace, evidence=evidence)
+    trace, summaries = summarize_trace(os.fspath(path))
+    return replace(trace, evidence=tuple(summary.decode() for summary in summaries))
 
 
 def summarize_trace(path: str) -> tuple[Trace, tuple[RecordSummary, ...]]:
-    """Read like `read_trace`, but give the evidence apart from the trace, and only in outline."""
-    return _read_settled(path, summarizer)
+    """Read like `read_trace`, but give the evidence apart from the trace, as a summary of each record."""
+    for _ in range(_ATTEMPTS):
+        with open_container(path) as container:
+            trace, summaries = _read(path, container)
+            # Beside a live writer, a tally or a status can be caught half written, and the
+            # process can exit between our reading its status and our looking for it.
+            if trace.status == "damaged":
+                again = is_alive(trace.identity) or container.moved_on()
+            else:
+                again = trace.status == "interrupted" and container.moved_on()
+        if not again:
+            break
+    return trace, summaries
 
 
 def evidence_by_id(section: bytes, step_is_marks: bool) -> dict[int, Callable[[], Evidence]]:
@@ -43,21 +49,6 @@ def evidence_by_id(section: bytes, step_is_marks: bool) -> dict[int, Callable[[]
     }
 
 
-def _read_settled(path: str, decoder: Decoder[Item]) -> tuple[Trace, tuple[Item, ...]]:
-    for _ in range(_ATTEMPTS):
-        with open_container(path) as container:
-            trace, evidence = _read(path, container, decoder)
-            # Beside a live writer, a tally or a status can be caught half written, and the
-            # process can exit between our reading its status and our looking for it.
-            if trace.status == "damaged":
-                again = is_alive(trace.identity) or container.moved_on()
-            else:
-                again = trace.status == "interrupted" and container.moved_on()
-        if not again:
-            break
-    return trace, evidence
-
-
 def is_alive(identity: Identity) -> bool:
     """Tell whether the process that wrote a trace still runs on this host."""
     if identity.pid is None or identity.process is None:
@@ -65,14 +56,13 @@ def is_alive(identity: Identity) -> bool:
     return process_token(identity.pid) == identity.process
 
 
-def _read(path: str, container: Container, decoder: Decoder[Item]) -> tuple[Trace, tuple[Item, ...]]:
+def _read(path: str, container: Container) -> tuple[Trace, tuple[RecordSummary, ...]]:
     slot, damage = container.status, container.damage
     records = Records(container.read_kept(Section.EVIDENCE))
     if not records.intact and not damage:
         damage.append("some of its records are damaged")
     identity = _identity(container, records)
-    evidence: tuple[Item, ...]
-    evidence, blind_spots = _evidence(container, records, decoder)
+    summaries, blind_spots = _evidence(container, records)
 
     status: Status
     reasons = list(damage)
@@ -96,7 +86,7 @@ def _read(path: str, container: Container, decoder: Decoder[Item]) -> tuple[Trac
         updated=slot.time,
         failed=slot.failed or None,
         # The step in which a program failed has no closing mark.
-        steps=max([slot.marks or slot.passes, *(item.last_step + 1 for item in evidence)]),
+        steps=max([slot.marks or slot.passes, *(each.last_step + 1 for each in summaries)]),
         events=slot.events,
         overwritten=container.oldest_event,
         dropped_evidence=slot.dropped_evidence,
@@ -112,7 +102,7 @@ def _read(path: str, container: Container, decoder: Decoder[Item]) -> tuple[Trac
         dropped_events=slot.dropped_events,
         blind_spots=_with_unchecked(blind_spots, slot.unchecked),
     )
-    return trace, evidence
+    return trace, summaries
 
 
 def _identity(container: Container, records: Records) -> Identity:
@@ -133,16 +123,10 @@ def _identity(container: Container, records: Records) -> Identity:
     return identity
 
 
-def _decoder(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes | None], Evidence]:
-    return lambda payload, tally: decode_evidence(payload, tally, records, step_is_marks)
-
-
-def _evidence(
-    container: Container, records: Records, decoder: Decoder[Item]
-) -> tuple[tuple[Item, ...], list[BlindSpot]]:
-    decode = decoder(records, container.status.marks > 0)
+def _evidence(container: Container, records: Records) -> tuple[tuple[RecordSummary, ...], list[BlindSpot]]:
+    summarize = summarizer(records, container.status.marks > 0)
     payloads, tallies = records.of(Record.EVIDENCE), records.of(Record.TALLY)
-    evidence, blind_spots = [], []
+    summaries, blind_spots = [], []
     lost = len(tallies.keys() - payloads.keys())
     for number, payload in payloads.items():
         if is_withdrawn(tallies.get(number)):
@@ -151,12 +135,12 @@ def _evidence(
             if spot := decode_blind_spot(payload, tallies.get(number), records):
                 blind_spots.append(spot)
             else:
-                evidence.append(decode(payload, tallies.get(number)))
+                summaries.append(summarize(payload, tallies.get(number)))
         except BadRecord:
             lost += 1
     if lost:
         container.damage.append(f"the evidence of {lost} or more findings is lost")
-    return tuple(evidence), blind_spots
+    return tuple(summaries), blind_spots
 
 
 def _with_unchecked(spots: list[BlindSpot], unchecked: int) -> tuple[BlindSpot, ...]:

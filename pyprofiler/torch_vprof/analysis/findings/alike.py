@@ -1,4 +1,4 @@
-"""What `diagnose` gives, for the ranks of a large job: records that are alike are judged once.
+"""One trace's findings. For the sake of a large job, records that are alike are judged once.
 
 A record is decoded only if it may become a finding's example. The others add their counts and names.
 """

@@ -1,4 +1,4 @@
-"""From one trace's evidence to its findings."""
+"""From one record of evidence to its finding."""
 
 from dataclasses import replace
 
@@ -9,26 +9,18 @@ from torch_vprof.analysis.findings.faults import is_fault
 from torch_vprof.analysis.findings.finding import Finding, Repairs, Share
 from torch_vprof.analysis.findings.handlers import without_handlers
 from torch_vprof.analysis.findings.locations import locate
-from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.findings.stacks import Stack, recomputation, replayed_at, runs
-from torch_vprof.trace.model import Evidence, Identity, Trace
+from torch_vprof.trace.model import Evidence, Identity
 
 # A kernel's own lines run only in Triton's interpreter. On a device there is only the launching line.
 _KERNEL_LAUNCHER = "/triton/runtime/"
 _KINDS_WITH_A_WRITER = ("conflict", "silent", "shared_gradient", "forbidden_write")
 
 
-def diagnose(trace: Trace) -> list[Finding]:
-    """One finding for each pair of locations in the trace."""
-    return merge(filter(None, (judge(evidence, trace.identity) for evidence in trace.evidence)))
-
-
 def judge(evidence: Evidence, identity: Identity) -> Finding | None:
     """The verdict, cause and locations must not depend on the numbers that `trace/summaries.py` cuts out."""
-    return _finding(evidence, identity) if is_fault(evidence) else None
-
-
-def _finding(evidence: Evidence, identity: Identity) -> Finding:
+    if not is_fault(evidence):
+        return None
     saved, write = _forward_stacks(evidence)
     cause = find_cause(evidence) if evidence.kind in _KINDS_WITH_A_WRITER else None
     return Finding(
