@@ -5,6 +5,7 @@ import pytest
 from support.inprocess import record_finding
 from support.processes import script
 from torch_vprof.analysis.fixes.edits import Source
+from torch_vprof.analysis.fixes.project import Project
 from torch_vprof.reports.prose.kinds import kind_of
 
 SETUP = """\
@@ -91,9 +92,30 @@ EDITS = [
     ("body", "edit", "expected"), EDITS, ids=[f"{each[1]} in {each[0]}" for each in EDITS]
 )
 def test_an_edit_is_safe_only_if_no_other_caller_can_tell(tmp_path, body, edit, expected):
+    check_edit(tmp_path, body, edit, expected)
+
+
+def check_edit(tmp_path, body, edit, expected, other=""):
+    """`other` is the text of another file of the project."""
     path = script(tmp_path, f"{SETUP}def f(x, t):\n    " + body.replace("; ", "\n    ") + CALL)
     finding, source = record_finding(tmp_path, path), Source(str(path), path.read_text())
     if finding.saved.frame.column is None and expected == SAFE:
         pytest.skip("Python 3.10 does not tell which operation of a line saved, so fewer edits are safe")
+    source.project = Project({source.file: path.read_text(), "other.py": other})
     remedies = kind_of(finding.example).remedies(finding, lambda f: source if f.file == source.file else None)
     assert {bool(each.risk) for each in remedies if edit in source.edited(each.edits)} == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ("model.t = 2", UNSAFE),
+        ("model.t = torch.ones(3)", UNSAFE),
+        ("self.a = self.t=None", UNSAFE),
+        ("self.t = torch.ones(3)", SAFE),
+        ("model.t == model.tt; model.tt = 2", SAFE),
+    ],
+)
+def test_another_file_may_set_an_attribute(tmp_path, other, expected):
+    body = "f.t = torch.ones(3); y = x / f.t; kept.append(f.t.add_(1)); return y"
+    check_edit(tmp_path, body, "/ f.t.clone()", expected, other)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from torch_vprof.analysis.fixes.edits import Edits, Source
 from torch_vprof.analysis.fixes.patch import Change
+from torch_vprof.analysis.fixes.project import Project
 from torch_vprof.trace.model import Frame
 from torch_vprof.verifying.confining import CannotVerify
 from torch_vprof.verifying.installed import path_in_package
@@ -30,17 +31,19 @@ class Files:
         self._originals: dict[str, bytes] = {}
         self._in_package: dict[str, str | None] = {}
         self._parsed: dict[tuple[str, bytes], Source] = {}
-        self._project: dict[str, str] = {}
+        self._project = Project({})
 
     def survey(self, frames: Iterable[Frame]) -> None:
         """Read the files around the program, whose code may use an edited function in another way."""
         folders = {os.getcwd(), *(os.path.dirname(self.path(frame)) for frame in frames)}
         patterns = product(map(glob.escape, folders), ("*.py", "*/*.py", "*/*/*.py"))
         paths = {os.path.realpath(path) for parts in patterns for path in glob.glob(os.path.join(*parts))}
+        texts = {}
         for path in sorted(paths):
             with suppress(OSError):
                 if os.path.isfile(path) and not path_in_package(path):
-                    self._project[path] = Path(path).read_text(errors="replace")
+                    texts[path] = Path(path).read_text(errors="replace")
+        self._project = Project(texts)
 
     def path(self, frame: Frame) -> str:
         is_copy = frame.file.startswith(self._copies)
@@ -77,7 +80,7 @@ class Files:
         key = path, edited.get(path, self._originals[path])
         if key not in self._parsed:
             self._parsed[key] = Source.decode(*key)
-            self._parsed[key].others = "\n".join(text for each, text in self._project.items() if each != path)
+            self._parsed[key].project = self._project
         return self._parsed[key]
 
     def with_edits(self, edited: Edited, edits: Edits) -> Edited | None:

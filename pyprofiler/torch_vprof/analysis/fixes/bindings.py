@@ -1,7 +1,6 @@
 """Where one file assigns and reads each name, and which assignments may reach a use."""
 
 import ast
-import re
 from collections import defaultdict
 from functools import cache
 
@@ -47,10 +46,8 @@ class Bindings:
         if not isinstance(name, ast.Name):
             stores = self.stores(name)
             is_own = ast.unparse(name) in map(ast.unparse, stores)
-            # Another file may set it too, unless that only builds a layer or a tensor of its own class.
-            store = rf"\.{getattr(name, 'attr', '')} *= *(?![= ]"
-            elsewhere = re.search(rf"{store}|torch\.|nn\.)|(?<!self){store})", self._source.others)
-            return [self._assigned(each) if is_own else None for each in stores] + [None] * bool(elsewhere)
+            elsewhere = self._source.project.sets(getattr(name, "attr", ""), apart_from=self._source.file)
+            return [self._assigned(each) if is_own else None for each in stores] + [None] * elsewhere
         last = self._last_store(name)
         values = [self._assigned(s) for s in self.stores(name) if s is last or self.may_precede(s, name)]
         is_global = self._key(name)[0] is self._source.tree

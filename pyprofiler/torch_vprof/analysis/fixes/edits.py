@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from torch_vprof.analysis.fixes.project import Project
 from torch_vprof.trace.model import Frame
 
 Position = tuple[int, int]  # a line from 1, and the characters before it in that line
@@ -35,7 +36,7 @@ class Source:
         self.file = file
         self.is_whole = is_whole
         self.encoding = encoding
-        self.others = ""  # the text of the project's other files, where they are known
+        self.project = Project({})  # the files around it, where they are known
         self.lines: list[str] = _LINE.findall(text)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -7,7 +7,7 @@ cannot be read off the source is a risk, so a name that is missing from `_NEW` o
 import ast
 import re
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 
 from torch_vprof import torch_facts
@@ -33,6 +33,7 @@ _TAKE_NUMBERS = re.compile(r"add|sub\w*|mul\w*|\w*div\w*|\w*pow\w*|remainder|fmo
 _ONLY_TENSORS = re.compile(r"(Addmm|Mm|Bmm|Baddbmm|Mv|Dot|Convolution)Backward\d|target|indices")
 _REFUSE_HOOKS = re.compile(r"\b(func\.grad|func import .*\bgrad|vjp|jacrev|hessian|jit\.script|fullgraph)")
 _PRECISIONS = re.compile(r"\b((half|double)(?=\()|b?float16|float64|autocast|bf16|fp16)\b")
+_FORWARD_HOOK = re.compile("forward_hook")
 _bindings_of = lru_cache(maxsize=16)(Bindings)
 
 
@@ -73,10 +74,9 @@ class Safety:
         ):
             self._saver = source.running(frame)
 
-    @cached_property
-    def _text(self) -> str:
-        """The whole project, which few edits need."""
-        return "".join(self._source.lines) + self._source.others
+    def _in_project(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        source = self._source
+        return pattern.search("".join(source.lines)) or source.project.search(pattern, apart_from=source.file)
 
     def of_operand_copy(self, operation: ast.AST, operand: ast.expr) -> str:
         text = ast.unparse(operand)
@@ -102,7 +102,9 @@ class Safety:
             return "A `backward` may write to this tensor, and that write would go to the clone and be lost."
         # No other file scripts or transforms the function that calls backward.
         is_loop = self._loop and (self._loop.file, self._loop.function) == (frame.file, frame.function)
-        refuses = _REFUSE_HOOKS.search("".join(self._source.lines) if is_loop else self._text)
+        refuses = (
+            _REFUSE_HOOKS.search("".join(self._source.lines)) if is_loop else self._in_project(_REFUSE_HOOKS)
+        )
         return f"The project uses `{refuses[0]}`, which may refuse saved-tensor hooks." if refuses else ""
 
     def of_hiding(self, written: ast.expr, rebinds: bool = False) -> str:
@@ -116,7 +118,7 @@ class Safety:
 
     def of_promotion(self, statement: ast.stmt, written: ast.expr) -> str:
         """A write keeps its tensor's dtype, but a new tensor takes the widest of its operands'."""
-        mixed = _PRECISIONS.search(self._text)
+        mixed = self._in_project(_PRECISIONS)
         if mixed and self._inputs(getattr(statement, "value", statement)) - self._inputs(written):
             return f"The project uses `{mixed[0]}`, and another operand may then widen the result's dtype."
         return ""
@@ -189,7 +191,7 @@ class Safety:
         """A forward hook may keep any layer's output."""
         name, text = self._layer_class(constructor), ast.unparse(constructor) if constructor else ""
         is_inplace = "inplace" in text or (name.endswith("LU") and not text.endswith("()"))
-        return bool(_NEW_LAYER.fullmatch(name)) and not is_inplace and "forward_hook" not in self._text
+        return bool(_NEW_LAYER.fullmatch(name)) and not is_inplace and not self._in_project(_FORWARD_HOOK)
 
     def _is_new(self, node: ast.AST | None) -> bool:
         if not isinstance(node, ast.Call):
