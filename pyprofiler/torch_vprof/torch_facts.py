@@ -20,8 +20,9 @@ class Code(NamedTuple):
     functions: tuple[str, ...] = ()  # if any, only the functions with these names
 
     def holds(self, file: str, function: str) -> bool:
-        """`file` is a path inside the torch package."""
-        in_path = file.startswith(self.path) if self.path.endswith("/") else file == self.path
+        """`file` is the whole path of one of torch's files."""
+        inner = file.rpartition("/torch/")[2]
+        in_path = inner.startswith(self.path) if self.path.endswith("/") else inner == self.path
         return in_path and (not self.functions or function in self.functions)
 
 
@@ -31,11 +32,6 @@ class Text(NamedTuple):
     text: str
     path: str
     since: Version = (2, 6)
-
-
-def path_in_torch(file: str) -> str:
-    """Shorten the path of one of torch's files to the form that `Code` uses."""
-    return file.rpartition("/torch/")[2]
 
 
 _LIBRARY = "lib/libtorch_cpu.so"

@@ -16,6 +16,7 @@ from torch_vprof.commands.accepting import accept_options, accepted
 from torch_vprof.commands.reading import Failure, emit, to_stdout
 from torch_vprof.commands.run import recording_environment, resolved
 from torch_vprof.recording.settings import Settings
+from torch_vprof.reports.prose.safe import terminal_text
 
 if TYPE_CHECKING:
     from torch_vprof.analysis.fix_result import FixResult
@@ -62,7 +63,6 @@ def fix(
     Runs COMMAND several times, each only as far as it must, where it can change no file. Exits 0 where every
     finding has a patch or there is none, 1 where some remain, and 2 where it could not run.
     """
-    from torch_vprof.reports.prose.safe import terminal_text
     from torch_vprof.verifying.confining import CannotVerify, supervise
     from torch_vprof.verifying.running import Command
     from torch_vprof.verifying.search import find_patches
@@ -106,8 +106,6 @@ def _progress(purpose: str) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.text import Text
 
-    from torch_vprof.reports.prose.safe import terminal_text
-
     click.echo(f"vprof: {terminal_text(purpose)}", err=True)
     if not sys.stderr.isatty():
         yield lambda passes: None
@@ -117,7 +115,6 @@ def _progress(purpose: str) -> Iterator[Callable[[int], None]]:
 
 
 def _report(result: "FixResult", output: str | None) -> None:
-    from torch_vprof.reports.prose.safe import terminal_text
     from torch_vprof.reports.terminal import fix_text
 
     def shown(diff: bytes) -> str | bytes:
@@ -136,7 +133,6 @@ def _report(result: "FixResult", output: str | None) -> None:
 
 
 def _apply(result: "FixResult") -> None:
-    from torch_vprof.reports.prose.safe import terminal_text
     from torch_vprof.verifying.files import write
 
     changes = result.patch.changes if result.patch else ()

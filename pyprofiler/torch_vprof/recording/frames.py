@@ -154,9 +154,7 @@ def forward_code(layer: type) -> CodeType | None:
 def describe_layer(layer: type, operation: Origin) -> str:
     """Dynamo leaves the frames of torch's own layers out. This stands for them, and is empty for others."""
     code = forward_code(layer)
-    if code is None or not torch_facts.LAYERS.holds(
-        torch_facts.path_in_torch(code.co_filename), code.co_name
-    ):
+    if code is None or not torch_facts.LAYERS.holds(code.co_filename, code.co_name):
         return ""
     place = _place(code.co_filename, code.co_firstlineno, code.co_name, "torch")
     return json.dumps({**place, "takes_inplace": operation.inplace_flag}, separators=(",", ":"))
@@ -210,7 +208,7 @@ def origin_of_file(file: str) -> str | None:
 
 
 def _flags(code: CodeType, line: int) -> int:
-    where = torch_facts.path_in_torch(code.co_filename), code.co_name
+    where = code.co_filename, code.co_name
     if torch_facts.CHECKPOINT.holds(*where):
         return _IN_CHECKPOINT | (_REENTRANT_CHECKPOINT if line in _REENTRANT_LINES else 0)
     if torch_facts.CUSTOM_FUNCTION_APPLY.holds(*where):

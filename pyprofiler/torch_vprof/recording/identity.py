@@ -119,8 +119,7 @@ def rank_of_early_failure(error: Error) -> Rank | None:
         return None
     if rank := distributed_rank():
         return rank
-    places = [(torch_facts.path_in_torch(line.file), line.function) for line in error.stack]
-    if any(code.holds(*place) for code in torch_facts.LAUNCHERS for place in places):
+    if any(code.holds(line.file, line.function) for code in torch_facts.LAUNCHERS for line in error.stack):
         return None
     rank = _environment_rank()
     if rank.source is None and isinstance(index := next(iter(spawn_arguments()[1:]), None), int):

@@ -11,6 +11,7 @@ from torch_vprof.analysis.findings.stacks import (
     compiled_call,
     generated_as_torch,
     is_program,
+    passes_through,
     per_stack,
     runs,
     through_graph,
@@ -127,8 +128,8 @@ def _writer(stack: Stack) -> _Writer:
     stack = generated_as_torch(without_passing_handlers(stack))
     line = max((index for index, frame in enumerate(stack) if is_program(frame)), default=0)
     return _Writer(
-        buffer_sync=any(runs(frame, torch_facts.DDP_BUFFER_SYNC) for frame in stack),
-        collective=any(runs(frame, *torch_facts.COLLECTIVES) for frame in stack[line:]),
+        buffer_sync=passes_through(stack, torch_facts.DDP_BUFFER_SYNC),
+        collective=passes_through(stack[line:], *torch_facts.COLLECTIVES),
         optimizer=optimizer,
         custom_operator=_in_custom_operator(stack),
         compiled=bool(inside) or only_call,
@@ -146,7 +147,7 @@ def _in_custom_operator(stack: Stack) -> bool:
     """An operator is running whose kernel is Python code."""
     return any(
         runs(frame, torch_facts.OPERATOR_CALL) and is_program(callee) for frame, callee in pairwise(stack)
-    ) or any(runs(frame, torch_facts.CUSTOM_OPERATOR) for frame in stack)
+    ) or passes_through(stack, torch_facts.CUSTOM_OPERATOR)
 
 
 def _in_optimizer_step(stack: Stack) -> bool:
@@ -162,8 +163,8 @@ def _in_optimizer_step(stack: Stack) -> bool:
 
 
 def _runs_closure(frames: Stack) -> bool:
-    return any(
-        torch_facts.OPTIMIZER_CLOSURE.text in frame.function
-        or runs(frame, torch_facts.BACKWARD_CALL, torch_facts.MODULE_CALL)
-        for frame in frames
-    ) or any(_CLOSURE_CALL.search(line) for frame in frames[:-1] for line in frame.source)
+    return (
+        any(torch_facts.OPTIMIZER_CLOSURE.text in frame.function for frame in frames)
+        or passes_through(frames, torch_facts.BACKWARD_CALL, torch_facts.MODULE_CALL)
+        or any(_CLOSURE_CALL.search(line) for frame in frames[:-1] for line in frame.source)
+    )

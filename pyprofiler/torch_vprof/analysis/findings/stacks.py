@@ -1,6 +1,6 @@
 """Turns a stack as the interpreter ran it into the stack that the user wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import wraps
 from itertools import dropwhile, pairwise, takewhile
@@ -44,10 +44,11 @@ def per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
 
 def runs(frame: Frame, *parts: torch_facts.Code) -> bool:
     """Tell whether the frame is in one of these parts of torch."""
-    if frame.origin != "torch":
-        return False
-    file = torch_facts.path_in_torch(frame.file)
-    return any(part.holds(file, frame.function) for part in parts)
+    return frame.origin == "torch" and any(part.holds(frame.file, frame.function) for part in parts)
+
+
+def passes_through(frames: Iterable[Frame], *parts: torch_facts.Code) -> bool:
+    return any(runs(frame, *parts) for frame in frames)
 
 
 def is_wrapper(frame: Frame) -> bool:

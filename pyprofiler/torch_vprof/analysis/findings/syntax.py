@@ -42,15 +42,19 @@ def parse_write(frame: Frame | None, op: str | None = None) -> Write | None:
     tree = _parse(frame) if frame else None
     if tree is None:
         return None
-    name = (op or "").rpartition("::")[2].partition(".")[0]
     writes = [write for node in ast.walk(tree) if (write := as_write(node))]
     # Without columns (Python 3.10) the whole line is parsed, and it may hold several writes.
-    named = [write for write in writes if write.method == name and not write.symbol]
+    named = [write for write in writes if write.method == method_of(op or "") and not write.symbol]
     if frame and frame.column is not None:
         named = [write for write in [as_write(_outermost(tree))] if write]
     elif not named and len(writes) == 1 and (not op or writes[0].form in ("augmented", "assignment", "out")):
         named = writes
     return named[0] if len(named) == 1 and len(named[0].target) <= _LONGEST_QUOTE else None
+
+
+def method_of(operator: str) -> str:
+    """`add_`, for `aten::add_.Tensor`."""
+    return operator.rpartition("::")[2].partition(".")[0]
 
 
 @lru_cache(maxsize=8192)
@@ -124,7 +128,7 @@ def as_write(node: ast.AST) -> Write | None:
     for keyword in node.keywords:
         if keyword.arg == "out":
             return _write("out", keyword.value)
-    name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+    name = callee_name(node)
     if not name.endswith("_") or name.endswith("__"):
         return None
     first = node.args[0] if node.args else next((k.value for k in node.keywords if k.arg == "input"), None)
@@ -138,6 +142,11 @@ def as_write(node: ast.AST) -> Write | None:
     if owner.partition(".")[0] == "torch":
         return _write("function", first, name)
     return Write("call", f"{owner}, {ast.unparse(first)}", name)
+
+
+def callee_name(call: ast.Call) -> str:
+    """`relu`, for `relu(x)` and `F.relu(x)` alike."""
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 def _is_literal(node: ast.expr) -> bool:

@@ -3,7 +3,7 @@
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.locations import at, exactly_at, locate
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.trace.model import Evidence, Moment
 
 
@@ -51,7 +51,7 @@ def _has_grown(evidence: Evidence) -> bool:
 
 
 def _depends_on_mode(save: Moment) -> bool:
-    return any(runs(frame, *torch_facts.LAYERS_WITH_A_MODE) for frame in save.stack)
+    return passes_through(save.stack, *torch_facts.LAYERS_WITH_A_MODE)
 
 
 def advise_shared_gradient(example: Example) -> str:

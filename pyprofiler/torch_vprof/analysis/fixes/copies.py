@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.stacks import is_program, runs
+from torch_vprof.analysis.findings.stacks import is_program, passes_through
 from torch_vprof.analysis.fixes import save_edits
 from torch_vprof.analysis.fixes.edits import Reader, Source, running
 from torch_vprof.analysis.fixes.remedy import Remedy
@@ -33,7 +33,7 @@ def copies(example: Example, read: Reader) -> Iterator[Remedy]:
     why = "Backward then reads a clone of each tensor that the statement saves, which costs their memory."
     words = Remedy(f"Put `with {_CLONING}:` around the forward", why)
     for frame in frames:
-        in_checkpoint = any(runs(f, torch_facts.CHECKPOINT) for f in takewhile(frame.__ne__, saved.stack))
+        in_checkpoint = passes_through(takewhile(frame.__ne__, saved.stack), torch_facts.CHECKPOINT)
         kept = " The checkpoint around it no longer drops them." * in_checkpoint
         yield from words._replace(line=frame, why=why + kept).spelled(
             [
@@ -80,7 +80,7 @@ def _spellings(
     frame, safety = words.line, Safety(source, example)
     assert frame is not None
     parts = torch_facts.LAYERS, torch_facts.CUSTOM_FUNCTION
-    calls_object = is_operator and any(runs(each, *parts) for each in example.saved.below)
+    calls_object = is_operator and passes_through(example.saved.below, *parts)
     nodes = source.operations(frame)
     if frame.column is None and (statement := source.running(frame)):
         nodes = [node for node in nodes if node not in save_edits.written_parts(source, statement)]
@@ -138,14 +138,14 @@ def _is_the_saved(
 def is_inside_module(example: Example) -> bool:
     """The line that saved calls a module, and does not itself use the parameter or buffer."""
     saved = example.saved
-    in_layer = any(runs(frame, torch_facts.LAYERS) for frame in saved.below)
+    in_layer = passes_through(saved.below, torch_facts.LAYERS)
     return bool(name_of(example)) and (in_layer or saved.only_call)
 
 
 def is_recomputed_later(example: Example) -> bool:
     """A clone inside the checkpoint would then be made again, from the new values."""
     evidence = example.evidence
-    in_checkpoint = evidence.hooked and any(runs(f, torch_facts.CHECKPOINT) for f in example.saved.stack)
+    in_checkpoint = evidence.hooked and passes_through(example.saved.stack, torch_facts.CHECKPOINT)
     return (in_checkpoint or evidence.checkpoint is not None) and not evidence.recomputed
 
 

@@ -6,7 +6,7 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import at, locate
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.analysis.fixes.edits import Reader, running
 from torch_vprof.analysis.fixes.remedy import Remedy
 from torch_vprof.analysis.fixes.write_edits import stop_reentering
@@ -59,9 +59,7 @@ def advise_freed_graph(example: Example) -> str:
 
 
 def _in_checkpoint_backward(example: Example) -> bool:
-    return any(
-        runs(frame, torch_facts.REENTRANT_CHECKPOINT_BACKWARD) for frame in example.evidence.write.stack
-    )
+    return passes_through(example.evidence.write.stack, torch_facts.REENTRANT_CHECKPOINT_BACKWARD)
 
 
 def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
@@ -76,7 +74,7 @@ def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     )
     if evidence.refused and not (evidence.other and evidence.other.stack):
         why += " `find_unused_parameters=True` cannot see into it, and counts its parameters as unused."
-    if not any(runs(frame, torch_facts.CHECKPOINT) for frame in evidence.saved.stack):
+    if not passes_through(evidence.saved.stack, torch_facts.CHECKPOINT):
         yield Remedy(f"Replace the Function{at(saved)} by `checkpoint(..., use_reentrant=False)`", why)
         return
     if saved.caller:

@@ -8,7 +8,7 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import at
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.analysis.findings.syntax import parse_write
 from torch_vprof.analysis.fixes.edits import Reader, running
 from torch_vprof.analysis.fixes.remedy import Remedy
@@ -81,7 +81,7 @@ def _update(example: Example, read: Reader, by_gradient: bool, caveat: str) -> I
 def advise_freed_storage(example: Example) -> str:
     saved, freed = at(example.saved), at(example.write)
     copy = f"give the operation{saved} a `.clone()` of the tensor, which costs its memory until backward"
-    if any(runs(frame, torch_facts.FSDP) for frame in example.evidence.write.stack):
+    if passes_through(example.evidence.write.stack, torch_facts.FSDP):
         return (
             f"Return what is computed{saved} from the `forward` of the sharded module that owns the weight, "
             f"and change it only out of place. FSDP freed the weight{freed}, and gathers it again only when "

@@ -8,8 +8,8 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.causes import stores_into_tensor
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding
-from torch_vprof.analysis.findings.stacks import is_program, runs
-from torch_vprof.analysis.findings.syntax import Write, parse_write
+from torch_vprof.analysis.findings.stacks import is_program, passes_through
+from torch_vprof.analysis.findings.syntax import Write, method_of, parse_write
 from torch_vprof.analysis.fixes import write_edits
 from torch_vprof.analysis.fixes.edits import Edits, Reader, Source, running
 from torch_vprof.analysis.fixes.remedy import Remedy
@@ -64,7 +64,7 @@ def out_of_place(example: Example, read: Reader) -> Remedy:
         return vague
     target, is_alone = source.text(written), write_edits.is_alone(statement, write)
     # `nn.init.xavier_uniform_` runs an operator of another name, and has no out-of-place form.
-    operator = (example.evidence.write.op or method).rpartition("::")[2].partition(".")[0]
+    operator = method_of(example.evidence.write.op or method)
     has_form = write.form in ("augmented", "out") or (method == operator and method not in _FILLERS)
     # `rows[0].mul_(2)` may write to a tensor's row, or to a whole tensor in a list or a hook's tuple.
     can_bind = _ASSIGNABLE.fullmatch(target) and (into_tensor or write.symbol or not write.indexed)
@@ -105,7 +105,7 @@ def switch_off_inplace(finding: Finding, read: Reader) -> Iterator[Remedy]:
     if example.cause != "inplace_activation":
         return
     # The innermost module is the culprit only if no line of the program lies between it and the write.
-    if write.module_type and any(runs(frame, torch_facts.LAYERS) for frame in location.below):
+    if write.module_type and passes_through(location.below, torch_facts.LAYERS):
         name = f"`{write.module}`, " if write.module else ""
         action = f"Pass `inplace=False` where you construct {name}the `{write.module_type}` that runs"
         groups = write_edits.inplace_constructors(

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.analysis.findings.syntax import as_write
 from torch_vprof.analysis.fixes.bindings import Bindings
 from torch_vprof.analysis.fixes.edits import Source
@@ -59,9 +59,9 @@ class Safety:
         self._source, self._names, self._evidence = source, _bindings_of(source), example.evidence
         saved, frame = example.saved, example.saved.frame
         self._role, self._loop = self._evidence.role or "", example.read.own
-        self._in_layer = any(runs(each, torch_facts.LAYERS) for each in saved.below)
+        self._in_layer = passes_through(saved.below, torch_facts.LAYERS)
         self._is_one_layer = sum(each.function == "forward" for each in saved.below) == 1
-        in_function = any(runs(each, torch_facts.CUSTOM_FUNCTION) for each in saved.below)
+        in_function = passes_through(saved.below, torch_facts.CUSTOM_FUNCTION)
         self._saver = (
             None  # the expression that saved, where it is known to be an operator or layer of torch's
         )

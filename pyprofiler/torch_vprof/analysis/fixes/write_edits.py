@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.syntax import Write, as_write
+from torch_vprof.analysis.findings.syntax import Write, as_write, callee_name
 from torch_vprof.analysis.fixes.edits import Edit, Edits, Source
 
 _INPLACE = torch_facts.INPLACE_ARGUMENT.text
@@ -119,12 +119,10 @@ def calls_of(source: Source, name: str) -> list[ast.Call]:
     nodes = list(ast.walk(source.tree))
     names = {name} | {n.asname for n in nodes if isinstance(n, ast.alias) and n.name == name and n.asname}
     return [
-        node for node in nodes if isinstance(node, ast.Call) and _callee(node) in names and _arguments(node)
+        node
+        for node in nodes
+        if isinstance(node, ast.Call) and callee_name(node) in names and _arguments(node)
     ]
-
-
-def _callee(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 def _arguments(call: ast.Call) -> list[ast.expr | ast.keyword]:

@@ -46,7 +46,7 @@ def _find(stack: Stack, part: torch_facts.Code) -> list[tuple[int, CodeType, dic
     return [
         (depth, *level)
         for depth, level in enumerate(stack)
-        if level and part.holds(torch_facts.path_in_torch(level[0].co_filename), level[0].co_name)
+        if level and part.holds(level[0].co_filename, level[0].co_name)
     ]
 
 
@@ -173,9 +173,7 @@ def line_of_traced_save(node: torch.autograd.graph.Node) -> Answer | None:
     trace = "".join(node.metadata[torch_facts.ANOMALY_TRACE_KEY.text])  # type: ignore[index]
     lines = parse_trace(trace)
     # Outside AOTAutograd's interpreter, that is the real stack, which the site has already.
-    interpreted = not any(
-        torch_facts.RUN_NODE.holds(torch_facts.path_in_torch(x.file), x.function) for x in lines
-    )
+    interpreted = not any(torch_facts.RUN_NODE.holds(line.file, line.function) for line in lines)
     return _Caller((), None).answer(Origin(lines) if interpreted else None)
 
 
