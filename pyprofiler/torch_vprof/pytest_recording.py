@@ -10,6 +10,8 @@ import pytest
 # First, so that under VPROF_RECORD the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
+# Now, since a phase ends while its test's patches of files and imports are still in place.
+import torch_vprof.analysis.job.load  # noqa: F401
 from torch_vprof.config import Accepted, of_project
 from torch_vprof.recording import ending
 from torch_vprof.recording.build import library
