@@ -91,8 +91,13 @@ class Report:
 
     @cached_property
     def saves(self) -> pd.DataFrame:
-        """How many bytes each line saves for backward, per rank and module. A storage counts once."""
+        """How many bytes each line keeps for backward, per rank and module, summed over the steps."""
         return table(log_rows.SAVES, log_rows.saves(self._profile))
+
+    @cached_property
+    def saves_by_step(self) -> pd.DataFrame:
+        """How many bytes each step keeps for backward, per rank."""
+        return table(log_rows.SAVES_BY_STEP, log_rows.saves_by_step(self._profile))
 
     @cached_property
     def near_misses(self) -> pd.DataFrame:

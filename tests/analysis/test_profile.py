@@ -1,9 +1,12 @@
 """What comes from the ring: events, the profile and a tensor's history."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_vprof
 from support.farm_programs import STEPS, line
@@ -126,3 +129,59 @@ def test_a_parameter_that_no_module_holds(recording, tmp_path):
         result = cli(*command, tmp_path / "trace.bin")
         assert result.exit_code == 0 and "damaged" not in result.output
     assert "try bias, weight" in cli("history", "scale", tmp_path / "trace.bin").output
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_the_bytes_of_a_step_are_those_that_stay_alive(recording, tmp_path, reentrant):
+    """Each block saves its own output, which a checkpoint drops and the next one keeps."""
+    blocks = [nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8), nn.ReLU()) for _ in range(3)]
+    alive, storages = [], []
+    for layer in (layer for block in blocks for layer in block):
+        layer.register_forward_hook(lambda _, __, y: storages.append(weakref.ref(y.untyped_storage())))
+    with recording:
+        for rows in (16, 16, 64):
+            x = torch.randn(rows, 8, requires_grad=True)
+            storages[:] = [weakref.ref(x.untyped_storage())]
+            for block in blocks:
+                x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+            x = x.sum()
+            alive.append(sum(storage().nbytes() for storage in storages if storage() is not None))
+            x.backward()
+    report = recording.report()
+    steps = report.saves_by_step
+    assert list(steps.bytes - steps.parameter_bytes) == alive
+    assert (steps.hooked_bytes.any(), steps.backward_bytes.any()) == (
+        reentrant is False,
+        reentrant is not None,
+    )
+    assert report.saves.bytes.sum() == steps.bytes.sum()
+    text = cli("stats", tmp_path / "trace.bin").stdout
+    assert [row.split()[-1] for row in text.split("\n\n")[2].splitlines()[2:]] == ["2", "0-1"]
+    assert ("does not tell what became" in text) == (reentrant is not None)
+
+
+def test_a_step_of_which_the_ring_has_only_the_end_is_left_out():
+    report = torch_vprof.analyze(traces("wrapped.bin"))
+    assert report.saves_by_step.step.min() == report.coverage.first_step_held.item() + 1
+
+
+def test_history_keeps_two_models_apart_and_folds_what_repeats(recording, tmp_path):
+    generator, critic = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    with recording:
+        for step in range(100):
+            critic(generator(torch.ones(2, requires_grad=True))).sum().backward()
+            torch.optim.SGD(critic.parameters()).step()
+            if step == 50:
+                torch.optim.SGD(generator.parameters()).step()
+    history = recording.report().history("0.weight")
+    assert list(history[history.kind == "write"].groupby("storage", sort=False).size()) == [100, 1]
+    text = cli("history", "0.weight", tmp_path / "trace.bin").stdout
+    _, first, second = text.split("\n\n")
+    assert first.startswith("rank 0, storage 1 of 2") and second.startswith("rank 0, storage 2 of 2")
+    assert [row.split()[0] for row in first.splitlines() if "aten::" in row] == ["51"]
+    assert "1-50 " in first and "2-99 " in second and len(text.splitlines()) < 30
+
+
+def test_ranks_with_the_same_history_share_a_table():
+    _, table = cli("history", "2.weight", traces("staggered")).stdout.split("\n\n")
+    assert table.startswith("ranks 0-2\n")

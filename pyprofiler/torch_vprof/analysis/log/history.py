@@ -16,6 +16,7 @@ from torch_vprof.trace.ring import Coverage, open_ring
 
 # Overwrites are left out, since each describes a write that has an event of its own.
 _SHOWN = [Kind.SAVE.value, Kind.WRITE.value, Kind.READ.value]
+_FIELDS = ["time", "step", "kind", "version", "op", "site", "tensor", "storage"]
 _NAMES_OFFERED = 6
 
 
@@ -29,6 +30,7 @@ class Entry(NamedTuple):
     at: Line  # for a read, where the save was made
     tensor: str
     model: str | None
+    storage: int  # two models of one class have the same names, and differ only in this
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,7 @@ def _part(trace: Trace, name: str) -> Part | Unreadable:
             lines = {number: line_of(site) for number, site in symbols.sites.items()}
             for numbers, events in ring.pieces():
                 at = np.flatnonzero(np.isin(events["tensor"], ids) & np.isin(events["kind"], _SHOWN))
-                fields = events[at][["time", "step", "kind", "version", "op", "site", "tensor"]].tolist()
+                fields = events[at][_FIELDS].tolist()
                 entries += [
                     Entry(
                         number,
@@ -108,8 +110,9 @@ def _part(trace: Trace, name: str) -> Part | Unreadable:
                         lines.get(site, Line()),
                         matches[0],
                         symbols.tensors[tensor].model,
+                        storage,
                     )
-                    for number, (time, step, kind, version, op, site, tensor) in zip(
+                    for number, (time, step, kind, version, op, site, tensor, storage) in zip(
                         numbers[at].tolist(), fields, strict=True
                     )
                 ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,24 @@ from torch_vprof.analysis.job.scheduling import Progress, map_traces
 from torch_vprof.analysis.log.events import Line, line_of
 from torch_vprof.trace.format import Flag, Kind
 from torch_vprof.trace.model import Trace, TraceError
-from torch_vprof.trace.ring import Array, Coverage, Ring, open_ring
+from torch_vprof.trace.ring import EVENT, Array, Coverage, Ring, open_ring
+
+_SAVE_FIELDS = ("value", "site", "tensor", "storage", "step", "kind", "flags")
+
+
+class Sizes(NamedTuple):
+    """Bytes. The last three are for saves only."""
+
+    bytes: int = 0  # written, or kept by autograd for a later backward pass
+    parameter_bytes: int = 0  # the part of those that would be in memory anyway
+    hooked_bytes: int = 0  # given to saved-tensor hooks, which may drop, move or keep them
+    backward_bytes: int = 0  # saved while a backward pass ran, as by a checkpoint's recomputation
+
+
+class Step(NamedTuple):
+    rank: int
+    step: int
+    sizes: Sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +42,7 @@ class Row:
     op: str | None = None
     saved: Line | None = None
     tensor: str | None = None
-    bytes: int = 0
-    parameter_bytes: int = 0
+    sizes: Sizes = Sizes()  # noqa: RUF009
 
     @property
     def key(self) -> Hashable:
@@ -39,6 +56,7 @@ class Profile:
     writes: tuple[Row, ...]
     saves: tuple[Row, ...]
     near_misses: tuple[Row, ...]
+    steps: tuple[Step, ...]  # in order of time
     coverage: tuple[Coverage, ...]
     unreadable: tuple[Unreadable, ...] = ()
 
@@ -59,8 +77,11 @@ def profile_job(job: Job, scheduler: object = None, progress: Progress | None = 
 
     return Profile(
         writes=per_rank(lambda profile: profile.writes),
-        saves=tuple(sorted(per_rank(lambda profile: profile.saves), key=lambda row: (row.ranks, -row.bytes))),
+        saves=tuple(
+            sorted(largest_first(per_rank(lambda profile: profile.saves)), key=lambda row: row.ranks)
+        ),
         near_misses=per_rank(lambda profile: profile.near_misses),
+        steps=tuple(step for profile in profiles for step in profile.steps),
         coverage=tuple(coverage for profile in profiles for coverage in profile.coverage),
         unreadable=unreadable,
     )
@@ -78,20 +99,15 @@ def total(rows: Iterable[Row], key: Callable[[Row], Hashable] = lambda row: row.
             group[0],
             ranks=tuple(sorted({rank for row in group for rank in row.ranks})),
             count=sum(row.count for row in group),
-            bytes=sum(row.bytes for row in group),
-            parameter_bytes=sum(row.parameter_bytes for row in group),
+            sizes=Sizes(*map(sum, zip(*(row.sizes for row in group), strict=True))),
         )
         for group in groups.values()
     ]
     return sorted(sums, key=lambda row: -row.count)
 
 
-def saves_by_line(saves: Iterable[Row]) -> list[Row]:
-    return sorted(total(saves, lambda row: row.at[:3]), key=lambda row: -row.bytes)
-
-
-def saves_by_module(saves: Iterable[Row]) -> list[Row]:
-    return sorted(total(saves, lambda row: row.at.module), key=lambda row: -row.bytes)
+def largest_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row.sizes, reverse=True)
 
 
 def profile_trace(trace: Trace) -> Profile | Unreadable:
@@ -104,19 +120,19 @@ def profile_trace(trace: Trace) -> Profile | Unreadable:
 
 
 def _profile(ring: Ring, ranks: tuple[int, ...]) -> Profile:
-    writes: dict[int, list[int]] = {}
-    saves: dict[int, list[int]] = {}
+    writes: list[tuple[int, int, Sizes]] = []
+    parts = {field: [np.empty(0, EVENT[field])] for field in _SAVE_FIELDS}
     watch = _Overwrites()
     for numbers, events in ring.pieces():
         kinds, values = events["kind"].copy(), events["value"].copy()
-        sites = events["site"].astype(np.int64)
         at = np.flatnonzero(kinds == Kind.WRITE.value)
-        _accumulate(writes, sites[at] << 16 | events["op"][at], values[at])
-        at = np.flatnonzero(kinds == Kind.SAVE.value)
-        # A storage counts once, for the first of the live saves that hold it.
-        held = np.where(events["flags"][at] & Flag.FIRST_OF_STORAGE.value, values[at], 0)
-        _accumulate(saves, sites[at] << 16 | (events["tensor"][at] > 0), held)
+        writes += _sums(events["site"][at].astype(np.int64) << 16 | events["op"][at], values[at])
+        outermost = (kinds >= Kind.BACKWARD.value) & (events["flags"] & Flag.NESTED.value == 0)
+        at = np.flatnonzero((kinds == Kind.SAVE.value) | outermost)
+        for field, pieces in parts.items():
+            pieces.append(events[field][at])
         watch.see(numbers, events, kinds, values)
+    saves, sizes = _charge({field: np.concatenate(parts.pop(field)) for field in _SAVE_FIELDS})
 
     symbols = ring.symbols
     lines = {number: line_of(site) for number, site in symbols.sites.items()}
@@ -129,34 +145,60 @@ def _profile(ring: Ring, ranks: tuple[int, ...]) -> Profile:
         return symbols.tensors[tensor].name if tensor in symbols.tensors else None
 
     write_rows = (
-        Row(ranks, count, plain(key >> 16), symbols.operators.get(key & 0xFFFF), bytes=size)
-        for key, (count, size) in writes.items()
+        Row(ranks, count, plain(key >> 16), symbols.operators.get(key & 0xFFFF), sizes=size)
+        for key, count, size in writes
     )
     save_rows = (
-        Row(ranks, count, lines.get(key >> 16, nowhere), bytes=size, parameter_bytes=size * (key & 1))
-        for key, (count, size) in saves.items()
+        Row(ranks, count, lines.get(site, nowhere), sizes=size)
+        for site, count, size in _sums(saves["site"], *sizes)
     )
     near_rows = (
         Row(ranks, count, plain(site), symbols.operators.get(op), lines.get(saved, nowhere), name(tensor))
         for (site, op, saved, tensor), count in watch.unread(ring.last_gap).items()
     )
+    coverage = ring.coverage()
+    steps = tuple(
+        Step(coverage.rank, step, size)
+        for step, _, size in _sums(saves["step"], *sizes)
+        if not (coverage.overwritten and step == coverage.first_step)  # the ring has only the end of that one
+    )
     return Profile(
-        tuple(total(write_rows)), tuple(total(save_rows)), tuple(total(near_rows)), (ring.coverage(),)
+        tuple(total(write_rows)), tuple(total(save_rows)), tuple(total(near_rows)), steps, (coverage,)
     )
 
 
-def _accumulate(sums: dict[int, list[int]], keys: Array, sizes: Array) -> None:
-    if not len(keys):
-        return
+def _charge(events: dict[str, Array]) -> tuple[dict[str, Array], list[Array]]:
+    """From saves and outermost passes, give the saves, and for each of them the fields of `Sizes`.
+
+    A storage counts once for as long as some save refers to it. It is charged to the first save that keeps
+    it, if there is one: a checkpoint drops its own output, but the next checkpoint keeps that as its input.
+    """
+    kinds = events["kind"]
+    is_save = kinds == Kind.SAVE.value
+    began = kinds[~is_save] == Kind.BACKWARD.value
+    in_backward = np.append((~began[:1]).any(), began)[
+        np.cumsum(~is_save)[is_save]
+    ]  # a ring may begin in one
+    saves = {field: column[is_save] for field, column in events.items()}
+    use = np.where(in_backward, np.int8(2), saves["flags"] & Flag.HOOKED.value > 0)
+
+    order = saves["storage"].argsort(kind="stable")
+    storages = saves["storage"][order]
+    begins = saves["flags"][order] & Flag.FIRST_OF_STORAGE.value > 0
+    begins |= np.diff(storages, prepend=-1) != 0
+    charged = order[np.lexsort((use[order], begins.cumsum()))][begins]
+    size = np.zeros_like(saves["value"])
+    size[charged] = saves["value"][charged]
+    kept, named = use == 0, saves["tensor"] > 0
+    return saves, [size * part for part in (kept, kept & named, (use == 1) & ~named, (use == 2) & ~named)]
+
+
+def _sums(keys: Array, *sizes: Array) -> list[tuple[int, int, Sizes]]:
+    """Give each key with its count and its totals."""
     order = keys.argsort()
-    keys = keys[order]
-    starts = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1])))
-    counts = np.diff(starts, append=len(keys))
-    totals = np.add.reduceat(sizes[order], starts)
-    for key, count, size in zip(keys[starts].tolist(), counts.tolist(), totals.tolist(), strict=True):
-        entry = sums.setdefault(key, [0, 0])
-        entry[0] += count
-        entry[1] += size
+    distinct, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    totals = (np.add.reduceat(size[order], starts).tolist() for size in sizes)
+    return list(zip(distinct.tolist(), counts.tolist(), map(Sizes, *totals), strict=True))
 
 
 class _Overwrites:

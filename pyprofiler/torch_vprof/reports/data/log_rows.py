@@ -6,22 +6,16 @@ from typing import Any
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.log.events import Line
 from torch_vprof.analysis.log.history import History
-from torch_vprof.analysis.log.stats import Profile, Row
+from torch_vprof.analysis.log.stats import Profile, Row, Sizes
 from torch_vprof.reports.data.json import SCHEMA, left_out
 from torch_vprof.reports.data.rows import Cells, Columns
 from torch_vprof.trace.ring import Coverage
 
 _LINE: Columns = {"file": str, "line": int, "function": str}
 WRITES: Columns = {"rank": int, **_LINE, "op": str, "count": int, "bytes": int, "partial": bool}
-SAVES: Columns = {
-    "rank": int,
-    **_LINE,
-    "module": str,
-    "count": int,
-    "bytes": int,
-    "parameter_bytes": int,
-    "partial": bool,
-}
+_SIZES: Columns = dict.fromkeys(Sizes._fields, int)
+SAVES: Columns = {"rank": int, **_LINE, "module": str, "count": int, **_SIZES, "partial": bool}
+SAVES_BY_STEP: Columns = {"rank": int, "step": int, **_SIZES, "partial": bool}
 NEAR_MISSES: Columns = {
     "rank": int,
     "write_file": str,
@@ -56,6 +50,7 @@ HISTORY: Columns = {
     "module": str,
     "tensor": str,
     "model": str,
+    "storage": int,
     "partial": bool,
     "path": str,
 }
@@ -63,12 +58,18 @@ HISTORY: Columns = {
 
 def writes(profile: Profile) -> Iterator[Cells]:
     for rank, row, partial in _ranked(profile.writes, profile):
-        yield (rank, *row.at[:3], row.op, row.count, row.bytes, partial)
+        yield (rank, *row.at[:3], row.op, row.count, row.sizes.bytes, partial)
 
 
 def saves(profile: Profile) -> Iterator[Cells]:
     for rank, row, partial in _ranked(profile.saves, profile):
-        yield (rank, *row.at, row.count, row.bytes, row.parameter_bytes, partial)
+        yield (rank, *row.at, row.count, *row.sizes, partial)
+
+
+def saves_by_step(profile: Profile) -> Iterator[Cells]:
+    holed = {ring.rank for ring in profile.coverage if ring.damaged or ring.dropped}
+    for rank, step, sizes in profile.steps:
+        yield (rank, step, *sizes, rank in holed)
 
 
 def near_misses(profile: Profile) -> Iterator[Cells]:
@@ -87,7 +88,7 @@ def entries(history: History) -> Iterator[Cells]:
     for part in history.parts:
         ring = part.coverage
         for entry in part.entries:
-            yield (ring.rank, *entry[:6], *entry.at, entry.tensor, entry.model, ring.partial, ring.path)
+            yield (ring.rank, *entry[:6], *entry.at, *entry[7:], ring.partial, ring.path)
 
 
 def profile_to_dict(job: Job, profile: Profile) -> dict[str, Any]:
@@ -95,6 +96,7 @@ def profile_to_dict(job: Job, profile: Profile) -> dict[str, Any]:
         "schema": SCHEMA,
         "writes": _records(WRITES, writes(profile)),
         "saves": _records(SAVES, saves(profile)),
+        "saves_by_step": _records(SAVES_BY_STEP, saves_by_step(profile)),
         "near_misses": _records(NEAR_MISSES, near_misses(profile)),
         "coverage": _records(COVERAGE, coverage(profile.coverage)),
         **left_out(job),

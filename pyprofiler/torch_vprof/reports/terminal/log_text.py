@@ -1,103 +1,146 @@
 """`vprof stats` and `vprof history` for a terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.job.ranks import format_ranges
 from torch_vprof.analysis.log.events import Line
-from torch_vprof.analysis.log.history import History, Part
-from torch_vprof.analysis.log.stats import Profile, Row, saves_by_line, saves_by_module, total
+from torch_vprof.analysis.log.history import Entry, History
+from torch_vprof.analysis.log.stats import Profile, Row, Sizes, Step, largest_first, total
 from torch_vprof.reports.prose.overview import log_notes
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural
 from torch_vprof.reports.terminal.text import WIDTH
 from torch_vprof.reports.terminal.wrapping import fill, keep_end, words
 from torch_vprof.trace.model import Frame
-from torch_vprof.trace.ring import Coverage
 
-_NUMBERS = ("count", "bytes", "of parameters", "step", "version")
+_SIZES = ("kept", "parameters", "to hooks", "in backward")
+_NUMBERS = ("count", "bytes", "step", "version", *_SIZES)
+_HISTORIES_SHOWN = 8
+_UNKNOWN_IF_KEPT = (
+    "The trace does not tell what became of the bytes that went to saved-tensor hooks, or were saved in "
+    "backward. A checkpoint frees both."
+)
+_SEVERAL_STORAGES = "Several storages have this name: models share it, or the tensor's `.data` was replaced."
 
 
 def render_stats(job: Job, profile: Profile, top: int) -> str:
     """Sum the ranks' tables, and show `top` rows of each, or all for 0."""
     several = len(job.ranks) > 1
 
-    def section(title: str, head: list[str], rows: Sequence[Row], cells: Iterable[list[str]]) -> list[str]:
+    def section(title: str, head: list[str], rows: list[tuple[Iterable[int], list[str]]]) -> list[str]:
         if not rows:
             return [f"{title}: none"]
-        shown = rows[: top or None]
-        body = [line + [format_ranges(row.ranks)] * several for row, line in zip(shown, cells, strict=False)]
-        more = [f"  and {len(rows) - len(shown):,} more; --top 0 shows all"] * (len(rows) > len(shown))
+        body = [cells + [format_ranges(ranks)] * several for ranks, cells in rows[: top or None]]
+        more = [f"  and {len(rows) - len(body):,} more; --top 0 shows all"] * (len(rows) > len(body))
         return [title, *_table(head + ["ranks"] * several, body), *more]
 
-    def sizes(row: Row) -> list[str]:
-        return [_size(row.bytes), _size(row.parameter_bytes), f"{row.count:,}"]
+    used = [index for index in range(4) if index < 2 or any(row.sizes[index] for row in profile.saves)]
+    head = [_SIZES[index] for index in used]
 
-    writes, misses = total(profile.writes), total(profile.near_misses, lambda row: (row.at, _saved(row)[:2]))
-    lines, modules = saves_by_line(profile.saves), saves_by_module(profile.saves)
+    def sizes(of: Sizes) -> list[str]:
+        return [_size(of[index]) for index in used]
+
+    lines = largest_first(total(profile.saves, lambda row: row.at[:3]))
+    modules = largest_first(total(profile.saves, lambda row: row.at.module))
     held = sum(ring.events - ring.overwritten - ring.damaged for ring in profile.coverage)
     return _page(
         [
             *_wrap(f"Totals of {plural(held, 'event')} on {name_ranks(job.ranks)}"),
-            *_notes(job, profile.coverage),
+            *_notes([*log_notes(job, profile.coverage), *[_UNKNOWN_IF_KEPT] * (len(used) > 2)]),
         ],
         section(
             "In-place writes",
             ["count", "bytes", "line", "operator"],
-            writes,
-            ([f"{row.count:,}", _size(row.bytes), _where(row.at), row.op or "-"] for row in writes),
+            [
+                (row.ranks, [f"{row.count:,}", _size(row.sizes.bytes), _where(row.at), row.op or "-"])
+                for row in total(profile.writes)
+            ],
         ),
         section(
-            "Saved for backward, by line",
-            ["bytes", "of parameters", "count", "line"],
-            lines,
-            ([*sizes(row), _where(row.at)] for row in lines),
+            "Saved for backward, in one step of one rank",
+            [*head, "steps"],
+            [(ranks, [*sizes(size), steps]) for (size, steps), ranks in _alike_steps(profile.steps)],
         ),
         section(
-            "Saved for backward, by module",
-            ["bytes", "of parameters", "count", "module"],
-            modules,
-            ([*sizes(row), _module(row.at.module)] for row in modules),
+            "Saved for backward in all steps, by line",
+            [*head, "count", "line"],
+            [(row.ranks, [*sizes(row.sizes), f"{row.count:,}", _where(row.at)]) for row in lines],
+        ),
+        section(
+            "Saved for backward in all steps, by module",
+            [*head, "count", "module"],
+            [(row.ranks, [*sizes(row.sizes), f"{row.count:,}", _module(row.at.module)]) for row in modules],
         ),
         section(
             "Near misses (a live save was overwritten, but never read)",
             ["count", "saved at", "written at", "operator"],
-            misses,
-            ([f"{row.count:,}", _where(_saved(row)), _where(row.at), row.op or "-"] for row in misses),
+            [
+                (row.ranks, [f"{row.count:,}", _where(_saved(row)), _where(row.at), row.op or "-"])
+                for row in total(profile.near_misses, lambda row: (row.at, _saved(row)[:2]))
+            ],
         ),
     )
 
 
+def _alike_steps(steps: Iterable[Step]) -> list[tuple[tuple[Sizes, str], list[int]]]:
+    """Join the steps that saved the same, and then the ranks that agree in those. The largest come first."""
+    numbers: dict[tuple[Sizes, int], list[int]] = {}
+    for rank, step, sizes in steps:
+        numbers.setdefault((sizes, rank), []).append(step)
+    ranks: dict[tuple[Sizes, str], list[int]] = {}
+    for (sizes, rank), alike in numbers.items():
+        ranks.setdefault((sizes, format_ranges(alike)), []).append(rank)
+    return sorted(ranks.items(), reverse=True)
+
+
 def render_history(job: Job, history: History) -> str:
-    heading = [*_wrap(f"History of {history.name}"), *_notes(job, [part.coverage for part in history.parts])]
-    return _page(heading, *(_history(part, len(job.members) > len(job.ranks)) for part in history.parts))
+    """A table for each storage. The ranks whose tables are equal share one."""
+    notes = list(log_notes(job, [part.coverage for part in history.parts]))
+    tables: dict[tuple[str, ...], list[int]] = {}
+    for part in history.parts:
+        rank, file = part.coverage.rank, f", {part.coverage.path}" * (len(job.members) > len(job.ranks))
+        storages: dict[tuple[str | None, int], list[Entry]] = {}
+        for entry in part.entries:
+            storages.setdefault((entry.model, entry.storage), []).append(entry)
+        if not storages:
+            tables.setdefault((f"{file}: no event of this tensor in the ring",), []).append(rank)
+        if len(storages) > 1 and _SEVERAL_STORAGES not in notes:
+            notes.append(_SEVERAL_STORAGES)
+        for number, ((model, _), entries) in enumerate(storages.items(), 1):
+            which = f", storage {number:,} of {len(storages):,}, in {model}" * (len(storages) > 1)
+            body = _table(["step", "event", "version", "line", "operator"], list(_folded(entries)))
+            tables.setdefault((file + which, *body), []).append(rank)
+    blocks = [[*_wrap(name_ranks(ranks) + title), *body] for (title, *body), ranks in tables.items()]
+    if more := blocks[_HISTORIES_SHOWN:]:
+        blocks[_HISTORIES_SHOWN:] = [[f"and {len(more):,} more; --rank shows fewer, and --format json all"]]
+    return _page([*_wrap(f"History of {history.name}"), *_notes(notes)], *blocks)
 
 
-def _history(part: Part, name_file: bool) -> list[str]:
-    title = f"rank {part.coverage.rank}" + f", {part.coverage.path}" * name_file
-    if not part.entries:
-        return _wrap(f"{title}: no event of this tensor in the ring")
-    # A generator and a critic may both have a `0.weight`.
-    several = len({entry.model for entry in part.entries}) > 1
-    body = [
-        [
-            str(entry.step),
-            entry.kind,
-            str(entry.version),
-            _where(entry.at),
-            "(saved there)" if entry.kind == "read" else entry.op or "",
-            *[entry.model or "-"] * several,
-        ]
-        for entry in part.entries
-    ]
-    return [
-        *_wrap(title),
-        *_table(["step", "event", "version", "line", "operator", *["model"] * several], body),
-    ]
+def _folded(entries: Sequence[Entry]) -> Iterator[list[str]]:
+    """Leave out the steps in which nothing happens that has not been shown, except the last."""
+    steps = [list(step) for _, step in groupby(entries, lambda entry: entry.step)]
+    first: dict[object, int] = {}
+    repeats, version = [], entries[0].version
+    for index, step in enumerate(steps):
+        pattern = tuple((entry.kind, entry.op, entry.at, entry.version - version) for entry in step)
+        repeats.append(first.setdefault(pattern, index) < index < len(steps) - 1)
+        version = step[-1].version
+    for repeat, pairs in groupby(zip(repeats, steps, strict=True), lambda pair: pair[0]):
+        run = [step for _, step in pairs]
+        if repeat and len(run) > 1:
+            yield [f"{run[0][0].step}-{run[-1][0].step}", "", "", "(as in steps above)", ""]
+            continue
+        rows = ((e.step, e.kind, e.version, _where(e.at), e.op) for step in run for e in step)
+        for (number, kind, version, where, op), equal in groupby(rows):
+            count = sum(1 for _ in equal)
+            event = kind if count == 1 else f"{count:,} {kind}s"
+            yield [str(number), event, str(version), where, "(saved there)" if kind == "read" else op or ""]
 
 
-def _notes(job: Job, rings: Sequence[Coverage]) -> Iterator[str]:
-    for note in log_notes(job, rings):
+def _notes(notes: Iterable[str]) -> Iterator[str]:
+    for note in notes:
         yield from (f"  {line}" for line in fill(words(note, WIDTH - 2), WIDTH - 2))
 
 
