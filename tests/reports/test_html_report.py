@@ -4,9 +4,11 @@ import re
 import shutil
 import socket
 import sys
+from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
+import torch
 
 import torch_vprof
 from support.inprocess import as_rank, gate, job_of, record_job, record_trace
@@ -15,6 +17,7 @@ from support.processes import script
 from torch_vprof.analysis.job.load import load_job, only_rank
 from torch_vprof.reports.html.html import render
 from torch_vprof.reports.prose import kinds
+from torch_vprof.trace.model import BlindSpot
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -88,15 +91,17 @@ def test_one_odd_rank_in_1024_has_a_column(show, large_job):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_ranks_that_all_differ_still_fit(show, tmp_path):
+def test_ranks_that_all_differ_still_fit_and_the_odd_one_leads(show, tmp_path):
     program = "from support.inprocess import gate\ngate().add_(1).sum().backward()\n"
     usual = [record_trace(tmp_path, script(tmp_path, program, f"{bit}.py")) for bit in range(6)]
     traces = []
     for rank in range(64):
         evidence = tuple(trace.evidence[0] for bit, trace in enumerate(usual) if rank >> bit & 1)
         traces.append(as_rank(usual[0], rank, 64, evidence=evidence))
+    traces[41] = replace(traces[41], evidence=record_trace(tmp_path, rare).evidence)
     page = show(job_of(traces))
     assert page.locator(".heat thead button").count() == 16
+    assert page.locator(".heat thead b").first.inner_text() == "rank 41"
     assert "49 ranks" in page.locator(".heat thead button").last.inner_text()
 
 
@@ -184,7 +189,7 @@ def test_the_filter_gives_no_false_all_clear(show, holed_job):
         ("200, 250-300", 2, "2 of 2 shown. The job has no ranks 256-300, only ranks 0-255."),
         ("3", 0, "No finding on rank 3."),
         ("4", 0, "Nothing was checked on rank 4."),
-        ("5", 0, "No finding on rank 5. The trace of rank 5 lacks part of the run."),
+        ("5", 0, "The trace of rank 5 lacks part of the run."),
         ("", 2, ""),
     ]:
         page.get_by_label("Filter by rank").fill(typed)
@@ -198,6 +203,12 @@ def test_a_page_of_one_rank_does_not_clear_the_others(show, holed_job):
     page = show(only_rank(holed_job, 200))
     page.get_by_label("Filter by rank").fill("7")
     assert page.locator("#shown").inner_text() == "This page leaves out rank 7."
+
+
+def test_a_page_of_one_rank_counts_all_that_share_its_finding(show, holed_job):
+    page = show(only_rank(holed_job, 7))
+    assert "on 251 of 256 ranks" in page.locator(".heat tbody th").inner_text()
+    assert "251 of 256 ranks, among them rank 7, step 0, once" in page.locator("article").inner_text()
 
 
 def test_the_highlight_leaves_an_underscore_visible(show, tmp_path):
@@ -239,6 +250,7 @@ def test_back_returns_from_a_finding_to_the_overview(show, holed_job):
     page.go_back()
     assert page.url == address
     sync_api.expect(page.locator("h1")).to_be_in_viewport()
+    sync_api.expect(page.locator(".heat a").last).to_be_focused()
 
 
 def test_a_location_and_the_fix_are_copied_by_keyboard(show, tmp_path):
@@ -265,10 +277,11 @@ def facts(page):
 
 def test_each_rank_of_a_crash_has_one_fate(show):
     page = show(load_job(traces("crash").glob("*.bin")))
-    assert page.locator("h1").inner_text() == "1 finding in 4 of 6 ranks, 4 steps"
-    fates = ["killed", "killed", "no trace", "failed first", "no trace", "failed"]
-    assert page.locator(".heat button span").all_inner_texts() == fates
-    assert page.locator(".heat td").all_inner_texts() == ["·", "·", "?", "1", "?", "·"]
+    assert page.locator("h1").inner_text() == "1 finding in 1 of 6 ranks, 4 steps; 2 ranks left no trace"
+    assert page.locator(".heat button b").all_inner_texts() == ["rank 3", "rank 5", "0-1", "2, 4"]
+    fates = ["failed first", "failed", "interrupted", "no trace"]
+    assert page.locator(".heat button span:last-child").all_inner_texts() == fates
+    assert page.locator(".heat td").all_inner_texts() == ["1", "·", "·", "?"]
     assert facts(page)[0] == ("failed", "rank 3 failed first, at step 3")
 
 
@@ -285,7 +298,7 @@ def test_a_rank_that_is_killed_after_it_failed_has_only_failed(show, tmp_path):
 
 def test_the_rare_finding_and_the_missing_rank_come_first(show, holed_job):
     page = show(holed_job)
-    assert "2 findings in 255 of 256 ranks" in page.locator("h1").inner_text()
+    assert "2 findings in 252 of 256 ranks" in page.locator("h1").inner_text()
     assert facts(page)[0] == ("missing", "rank 117 left no trace")
     assert page.locator("dd").first.bounding_box()["y"] < page.locator(".heat").bounding_box()["y"]
     assert page.locator(".kind").all_inner_texts() == ["1. silent", "2. conflict"]
@@ -301,3 +314,149 @@ def test_the_page_names_the_command_host_and_time(show, tmp_path, monkeypatch, p
     ran = dict(facts(show(record_job(tmp_path, program))))["ran"]
     assert f"'<img src=x>.py' on {socket.gethostname()}" in ran
     assert re.search(r"started \d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC", ran)
+
+
+class Doubles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2)
+
+
+def shares_a_gradient():
+    x = torch.ones(3, requires_grad=True)
+    ((x.sin() + Doubles.apply(x)) * torch.ones(3)).sum().backward()
+
+
+def test_the_timeline_ends_at_the_node_that_the_headline_names(show, tmp_path):
+    page = show(record_job(tmp_path, shares_a_gradient))
+    assert "that SinBackward0 had yet to use" in page.locator("h2").inner_text()
+    assert page.locator(".life b").all_inner_texts() == ["shared", "written", "yet to be used"]
+    assert "SinBackward0" in page.locator(".life li").last.inner_text()
+
+
+def test_the_timeline_of_a_refused_write_has_no_write(show, recording, tmp_path):
+    with pytest.raises(RuntimeError, match="leaf"), recording:
+        torch.ones(3, requires_grad=True).add_(1)
+    page = show(load_job([tmp_path / "trace.bin"]))
+    assert page.locator(".life b").all_inner_texts() == ["made", "write refused"]
+    assert "not seen" not in page.locator(".life").inner_text()
+
+
+class KeepsOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.scale, None
+
+
+def test_the_overview_says_which_findings_were_repaired(show, tmp_path):
+    def program():
+        common()
+        scale = torch.ones(4, 3)
+        loss = KeepsOnContext.apply(gate(), scale).sum()
+        scale.add_(1)
+        loss.backward()
+        shares_a_gradient()
+
+    job = record_job(tmp_path, program, repair=True)
+    page = show(job)
+    assert page.locator(".heat tbody b").all_inner_texts() == ["repaired", "not repaired", "not repaired"]
+    assert dict(facts(page))["repair"].startswith("2 of 3 findings not repaired")
+    assert page.locator("article dd code").all_inner_texts() == ["ctx", "save_for_backward"]
+    assert "`" not in page.locator("main").inner_text()
+
+
+def healthy():
+    gate().sum().backward()
+
+
+@pytest.mark.parametrize("size", [6, 16, 200])
+def test_one_faulty_rank_has_the_first_column(show, tmp_path, size):
+    usual, odd = (record_trace(tmp_path, program) for program in (healthy, rare))
+    page = show(job_of([as_rank(odd if rank == size - 1 else usual, rank, size) for rank in range(size)]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("h1").inner_text().startswith(f"1 finding in 1 of {size} ranks")
+    assert page.locator(".heat thead b").all_inner_texts() == [f"rank {size - 1}", f"0-{size - 2}"]
+    sync_api.expect(page.locator(".heat .shade-4")).to_be_in_viewport(ratio=1)
+
+
+def test_the_filter_tells_why_a_rank_with_no_finding_may_not_be_sound(show, tmp_path):
+    usual, odd = (record_trace(tmp_path, program) for program in (healthy, rare))
+    blind = replace(usual, blind_spots=(BlindSpot("opaque_tensor", 1),))
+    failed = replace(usual, identity=replace(usual.identity, error="OSError"))
+    ranks = [odd, replace(usual, status="interrupted"), usual, blind, failed]
+    job = job_of([as_rank(trace, rank, 5) for rank, trace in enumerate(ranks)])
+    members = [replace(member, suppressed=job.findings * (member.rank == 2)) for member in job.members]
+    page = show(replace(job, members=tuple(members)))
+    for rank, answer in enumerate(["a kill or a crash", "suppressed", "blind spots", "An error ended"], 1):
+        page.get_by_label("Filter by rank").fill(str(rank))
+        doubt = page.locator("#shown").inner_text()
+        assert answer in doubt and f"rank {rank}" in doubt and "No finding" not in doubt
+
+
+def test_a_count_of_audited_steps_is_a_lower_bound(show, tmp_path):
+    def program():
+        for _ in range(20):
+            rare()
+            x = gate()
+            x.detach().numpy()[:] = 3
+            x.sum().backward()
+
+    job = record_job(tmp_path, program)
+    page = show(job)
+    seen = job.findings[1].count
+    assert seen < 20 and page.locator(".heat td").all_inner_texts() == ["20", f"≥{seen}"]
+    assert f"at least {seen} times" in page.locator("#finding-2").inner_text()
+    assert "at least" not in page.locator("#finding-1").inner_text()
+
+
+def test_a_restart_that_succeeded_follows_the_failure(show):
+    job = load_job(traces("restart").glob("*.bin"))
+    failure, (label, restart) = facts(show(job))[:2]
+    assert "failed first" in failure[1] and label == "restarts"
+    assert "the last attempt ended with no error" in restart
+    assert "no error" not in dict(facts(show(replace(job, members=job.members[:-1]))))["restarts"]
+
+
+def test_a_tap_on_a_column_is_answered_in_sight(show, holed_job):
+    page = show(holed_job)
+    page.set_viewport_size({"width": 390, "height": 500})
+    column = page.locator(".heat button", has_text="rank 117")
+    column.evaluate("button => button.scrollIntoView({block: 'center'})")
+    sync_api.expect(page.locator("h1")).not_to_be_in_viewport()
+    column.click()
+    sync_api.expect(page.get_by_role("status")).to_contain_text("left no trace")
+    sync_api.expect(page.get_by_role("status")).to_be_in_viewport(ratio=1)
+
+
+BROKEN_WORDS = """() => {
+  const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT), broken = [];
+  while (walker.nextNode()) {
+    for (const word of walker.currentNode.data.matchAll(/[a-z]+/gi)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, word.index);
+      range.setEnd(walker.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
+}"""
+
+
+@pytest.mark.parametrize("width", [320, 390, 800])
+def test_no_name_breaks_within_a_word(show, tmp_path, width):
+    model = torch.nn.Sigmoid()
+    for name in ["activation", "feed_forward_network", "transformer_blocks", "language_model"] * 2:
+        model = torch.nn.Sequential(OrderedDict({name: model}))
+    trace = record_trace(tmp_path, lambda: model(gate()).add_(1).sum().backward())
+    page = show(job_of([as_rank(trace, 0, 4), as_rank(trace, 1, 4, evidence=(), status="interrupted")]))
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.evaluate(BROKEN_WORDS) == []

@@ -16,6 +16,7 @@ from support.processes import CASES, script
 from torch_vprof.reports.prose.safe import cell_width
 from torch_vprof.reports.prose.wording import fold_names
 from torch_vprof.reports.terminal.text import render, render_findings, wants_color
+from torch_vprof.reports.terminal.wrapping import fill, shorten_name
 
 FAULTY = "import torch\nx = torch.ones(3, requires_grad=True).exp()\n{write}\nx.sum().backward()\n"
 needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 has no columns")
@@ -147,7 +148,7 @@ def test_the_job_is_summed_up(trace):
         "ranks 0-616, 618-1022, step 0, 1,022 times",
         "rank 4 failed first",
         "outliers rank 617",
-        "killed rank 617",
+        "interrupted rank 617: the trace breaks off with no error, as after a kill or a crash",
         "rank 1023 left no trace",
         "stopped rank 0: No space left on device",
         "unchecked 3 overwritten saves",
@@ -171,3 +172,13 @@ def test_names_fold():
     names = ["h.0.ln", "h.1.ln", "h.2.ln", "h.7.ln", "h.3.mlp", "head", "3"]
     assert fold_names(names) == "h.{0..2,7}.ln, h.3.mlp, head, 3"
     assert fold_names("abcdef") == "a, b, c, d and 2 more"
+
+
+def test_a_long_name_is_broken_or_shortened_between_its_words():
+    name = "language_model.transformer_blocks.11.feed_forward_network.activation"
+    for width in range(22, len(name)):
+        lines = fill([name], width)
+        assert "".join(lines) == name and all(line.endswith(".") for line in lines[:-1])
+        assert name.endswith(shorten_name(name, width)[2:])
+    assert shorten_name("/projects/speech/models/encoder.py:12", 26) == ".../models/encoder.py:12"
+    assert shorten_name("modeling_speech_encoder.py:12", 22) == "..._encoder.py:12"

@@ -51,6 +51,12 @@ def test_a_healthy_run_says_what_ran_and_what_was_checked(recording, monkeypatch
     assert f"20 saves and {rank['writes']} writes; {rank['audited_steps']} of 20 steps audited" in text
 
 
+def test_the_steps_of_the_title_are_those_that_audits_count(tmp_path):
+    trace = record_trace(tmp_path, lambda: [gate().sum().backward() for _ in range(20)])
+    text = flat(render(job_of([as_rank(trace, rank, 2, audited_steps=7 + rank) for rank in range(2)])))
+    assert "2 ranks, 20 steps" in text and "in 2 traces; 7-8 of 20 steps audited in each" in text
+
+
 def test_audits_count_passes_where_the_program_marks_its_steps(recording):
     with recording:
         for _ in range(2):

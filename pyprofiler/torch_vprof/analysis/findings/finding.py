@@ -90,6 +90,11 @@ class Finding:
         return sum(share.occurrences for share in self.shares)
 
     @property
+    def sampled(self) -> bool:
+        """Only audits saw it, so the count and the steps leave out those that were not audited."""
+        return self.example.evidence.sampled or self.example.evidence.differs == "values"
+
+    @property
     def first_step(self) -> int:
         return min(share.first_step for share in self.shares)
 

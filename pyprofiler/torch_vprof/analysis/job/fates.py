@@ -17,7 +17,6 @@ def fates(job: Job) -> dict[int, Fate]:
             found[member.rank] = _fate(member.trace)
     for member in job.members:  # a lone process beside the job, whose rank has no other trace
         found.setdefault(member.rank, _fate(member.trace))
-    found.update({rank: "killed" for rank in job.killed_ranks if rank in found})
     if job.first_failed_rank in found:
         found[job.first_failed_rank] = "failed first" if job.world_size > 1 else "failed"
     if job.rank is None:

@@ -62,6 +62,11 @@ class Job:
     other_runs: tuple[OtherRun, ...] = ()  # newest first
     unreadable: tuple[Unreadable, ...] = ()
     rank: int | None = None
+    all_ranks: Job | None = None  # with `rank`, the job that it was taken from
+
+    @property
+    def whole(self) -> Job:
+        return self.all_ranks or self
 
     @property
     def traces(self) -> tuple[Trace, ...]:

@@ -17,6 +17,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
         "cause": finding.cause,
         "ranks": list(finding.ranks),
         "count": finding.count,
+        "sampled": finding.sampled,
         "first_step": finding.first_step,
         "last_step": finding.last_step,
         "raised": finding.raised,

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch_vprof.analysis.job.fates import fates
 from torch_vprof.analysis.job.job import Job
+from torch_vprof.analysis.job.ranks import idle_ranks
 
+_ON_A_PHONE = 4  # the columns that it shows without scrolling
 _COLUMNS = 16
 _SHADES = 4
 
@@ -37,30 +39,30 @@ def heat_map(job: Job) -> HeatMap:
 
 def _columns(job: Job) -> list[Column]:
     """A column for each rank of a small job, else for each set of ranks that fared alike."""
-    endings = fates(job)
-    if len(endings) <= _COLUMNS:
-        return [Column((rank,), ending) for rank, ending in sorted(endings.items())]
+    endings: dict[int, str] = dict(sorted(fates(job).items()))
+    endings |= {rank: "idle" for rank in idle_ranks(job.members) if endings[rank] == "complete"}
+    if len(endings) <= _ON_A_PHONE:
+        return [Column((rank,), ending) for rank, ending in endings.items()]
 
-    rows: dict[int, list[int]] = {rank: [] for rank in sorted(endings)}
-    for row, finding in enumerate(job.findings):
-        for rank in finding.ranks:
-            rows[rank].append(row)
-    groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-    for rank, found in rows.items():
-        groups.setdefault((endings[rank], tuple(found)), []).append(rank)
-    columns = [Column(tuple(ranks), ending) for (ending, _), ranks in groups.items()]
-    if len(columns) <= _COLUMNS:
-        return sorted(columns, key=_rarest_first)
+    affected = [set(finding.ranks) for finding in job.findings]
+    groups: dict[tuple[str, tuple[bool, ...]], list[int]] = {}
+    for rank, ending in endings.items():
+        groups.setdefault((ending, tuple(rank in ranks for ranks in affected)), []).append(rank)
+    ended = Counter(endings.values())
 
-    # Rare endings keep their columns, then the largest groups. The rest share one.
-    rarity = Counter(column.ending for column in columns)
-    columns.sort(key=lambda column: (rarity[column.ending], -len(column.ranks)))
-    rest = tuple(sorted(rank for column in columns[_COLUMNS - 1 :] for rank in column.ranks))
-    return [*sorted(columns[: _COLUMNS - 1], key=_rarest_first), Column(rest, "all others")]
+    def rarity(group: tuple[str, tuple[bool, ...]]) -> tuple[int, int, int]:
+        """How few ranks share its ending, or its having or lacking one of the findings."""
+        ending, has = group
+        peers = (
+            len(ranks) if own else len(endings) - len(ranks) for ranks, own in zip(affected, has, strict=True)
+        )
+        return min([ended[ending], *peers]), len(groups[group]), -sum(has)
 
-
-def _rarest_first(column: Column) -> tuple[int, int]:
-    return len(column.ranks), column.ranks[0]
+    columns = [Column(tuple(groups[group]), group[0]) for group in sorted(groups, key=rarity)]
+    if len(columns) > _COLUMNS:
+        rest = sorted(rank for column in columns[_COLUMNS - 1 :] for rank in column.ranks)
+        columns[_COLUMNS - 1 :] = [Column(tuple(rest), "all others")]
+    return columns
 
 
 def _cell(counts: dict[int, int], column: Column, top: int) -> Cell:

@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from torch_vprof.analysis.findings.locations import short_location
 from torch_vprof.analysis.job.job import Job
-from torch_vprof.analysis.job.ranks import format_ranges, idle_ranks, spans
+from torch_vprof.analysis.job.ranks import format_ranges, spans
 from torch_vprof.reports.html.heat_map import heat_map
-from torch_vprof.reports.prose import edit, kinds, overview, wording
+from torch_vprof.reports.prose import edit, kinds, overview, repair, wording
 from torch_vprof.reports.prose.excerpt import excerpt
 from torch_vprof.reports.prose.life import Stage, life
 from torch_vprof.reports.prose.safe import terminal_text
@@ -20,16 +20,18 @@ from torch_vprof.reports.prose.safe import terminal_text
 
 def render(job: Job) -> str:
     size = max(job.world_size, max(job.ranks, default=0) + 1)
+    everywhere = {finding.key: finding.ranks for finding in job.whole.findings}
     # What sets a few ranks apart would be lost below a long list of what all of them share.
     findings = sorted(job.findings, key=lambda finding: 2 * len(finding.ranks) >= len(job.ranks))
     job = replace(job, findings=tuple(findings))
-    partial = [
-        trace.identity.rank
-        for trace in job.traces
-        if trace.status in ("stopped", "damaged") or trace.dropped_evidence
-    ]
+    doubts = overview.doubts(job)
     return _template().render(
-        job=job, size=size, heat=heat_map(job), idle=idle_ranks(job.members), partial=partial
+        job=job,
+        size=size,
+        heat=heat_map(job),
+        affected=[everywhere.get(finding.key, finding.ranks) for finding in findings],
+        doubts=doubts,
+        sound=set(job.ranks).difference(*(ranks for ranks, _ in doubts)),
     )
 
 
@@ -48,6 +50,7 @@ def _template() -> Template:
         edit=edit,
         kinds=kinds,
         overview=overview,
+        repair=repair,
         wording=wording,
         excerpt=excerpt,
         life=life,

@@ -29,9 +29,8 @@ def what_was_checked(job: Job) -> str:
     if not counted:
         return f"{unknown}: an older release, which did not count them, made the trace"
     saves, writes = sum(trace.saves or 0 for trace in counted), sum(trace.writes or 0 for trace in counted)
-    text = f"{plural(saves, 'save')} and {plural(writes, 'write')}; {_audits(counted)}"
-    if len(counted) > 1:
-        text += f", summed over {len(counted):,} traces"
+    in_all = f" in {len(counted):,} traces" * (len(counted) > 1)
+    text = f"{plural(saves, 'save')} and {plural(writes, 'write')}{in_all}; {_audits(counted)}"
     if older := [trace.identity.rank for trace in job.traces if trace.saves is None]:
         text += f"; {unknown} on {name_ranks(older)}"
     return text
@@ -58,11 +57,20 @@ def gaps(job: Job) -> Iterator[tuple[str, str]]:
 
 
 def _audits(traces: Sequence[Trace]) -> str:
-    """Audits go by backward passes, also where the program marks its steps."""
-    audited, passes = sum(trace.audited_steps or 0 for trace in traces), sum(trace.passes for trace in traces)
-    if all(trace.steps == trace.passes for trace in traces):
-        return f"{audited:,} of {plural(passes, 'step')} audited"
-    return f"{audited:,} of {passes:,} backward pass{'' if passes == 1 else 'es'} audited"
+    """Of one trace, as the title's steps are. Audits go by backward passes, also where steps are marked."""
+    trained = [trace for trace in traces if trace.passes] or traces
+    audited, passes = {trace.audited_steps or 0 for trace in trained}, {trace.passes for trace in trained}
+    nouns = (
+        ("step", "steps")
+        if all(t.steps == t.passes for t in trained)
+        else ("backward pass", "backward passes")
+    )
+    each = " in each that trained" if len(trained) < len(traces) else " in each" * (len(traces) > 1)
+    return f"{_between(audited)} of {_between(passes)} {nouns[passes != {1}]} audited{each}"
+
+
+def _between(counts: set[int]) -> str:
+    return f"{min(counts):,}" + f"-{max(counts):,}" * (len(counts) > 1)
 
 
 def _few(names: Iterable[str | None]) -> str:

@@ -22,8 +22,8 @@ class FindingKind(NamedTuple):
     headline: Callable[[Evidence], str]
     sides: Callable[[Finding], list[sides.Side]]
     remedies: Remedies
-    # What a timeline calls the save, the write (None if this kind has none) and the read.
-    life: tuple[str, str | None, str] = ("saved", "written", "read")
+    # What a timeline calls the save, the write and the read; None where this kind has no such moment.
+    life: tuple[str, str | None, str | None] = ("saved", "written", "read")
     note: Callable[[Finding], str] = lambda finding: ""
     # Parts of the errors that PyTorch raises for it. Such an error gets the finding attached.
     messages: tuple[str, ...] = ()
@@ -48,9 +48,7 @@ _NOT_FOLLOWED = "Later writes were not followed, so one of them may have undone 
 def _silent_note(finding: Finding) -> str:
     evidence = finding.example.evidence
     later = bool(evidence.write.stack) and not evidence.followed
-    return " ".join(
-        [_NOT_CHECKED] * evidence.hooked + [_NOT_FOLLOWED] * later + [_SAMPLED] * evidence.sampled
-    )
+    return " ".join([_NOT_CHECKED] * evidence.hooked + [_NOT_FOLLOWED] * later + [_SAMPLED] * finding.sampled)
 
 
 def _mismatch_headline(evidence: Evidence) -> str:
@@ -68,7 +66,7 @@ def _mismatch_note(finding: Finding) -> str:
     if evidence.differs == "shape" and before is not None and evidence.recomputed_shape not in (None, before):
         after = evidence.recomputed_shape or ()
         return f"Its shape was {list(before)} in the forward, and {list(after)} in backward."
-    return _SAMPLED if evidence.differs == "values" else ""
+    return _SAMPLED if finding.sampled else ""
 
 
 _PROTECTED = {
@@ -129,7 +127,7 @@ KINDS = {
         ),
         sides=sides.source_and_write,
         remedies=in_words(advise_shared_gradient),
-        life=("shared", "written", "used"),
+        life=("shared", "written", "yet to be used"),
         note=_silent_note,
     ),
     "freed_graph": FindingKind(
@@ -157,7 +155,7 @@ KINDS = {
         headline=_forbidden_headline,
         sides=sides.origin_and_write,
         remedies=refusal_advice.refusal_remedies,
-        life=("made", "written", "refused"),
+        life=("made", "write refused", None),
         messages=(torch_facts.LEAF_WRITE_ERROR, torch_facts.VIEW_WRITE_ERROR),
     ),
     "freed_storage": FindingKind(

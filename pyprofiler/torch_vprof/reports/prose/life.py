@@ -24,4 +24,8 @@ def life(example: Example) -> list[Stage]:
     if written:
         stages.append(Stage("write", written, evidence.write.op, evidence.write, example.write))
         stages += [Stage("write", written, later.op, later, locate(later.stack)) for later in evidence.later]
-    return [*stages, Stage("read", read, evidence.node, evidence.read, example.read)]
+    if read:
+        # One node shares a gradient and another uses it. A save is read by the node that made it.
+        reader = evidence.holder if evidence.kind == "shared_gradient" else evidence.node
+        stages.append(Stage("read", read, reader, evidence.read, example.read))
+    return stages

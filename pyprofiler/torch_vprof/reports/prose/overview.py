@@ -4,12 +4,12 @@ A report of findings prints `remarks`, and one on the log of events prints `log_
 has no room for either, so `warnings` go to standard error beside it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from torch_vprof.analysis.job.fates import fates
-from torch_vprof.analysis.job.job import Job, OtherRun
-from torch_vprof.analysis.job.ranks import idle_ranks, last_raised
+from torch_vprof.analysis.job.job import Job, Member, OtherRun
+from torch_vprof.analysis.job.ranks import idle_ranks, last_raised, workers
 from torch_vprof.reports.prose import checked, repair
 from torch_vprof.reports.prose.errors import errors, is_unexplained
 from torch_vprof.reports.prose.wording import name_ranks, plural, utc
@@ -19,16 +19,21 @@ if TYPE_CHECKING:  # the ring needs numpy
     from torch_vprof.trace.ring import Coverage
 
 _LISTED = 5
+# A segfault, the out-of-memory killer and `os._exit` all leave the same trace.
+_CUT_OFF = "the trace breaks off with no error, as after a kill or a crash, or while it runs on another host"
 
 
 def title(job: Job) -> str:
+    """With findings, the ranks that it counts are those that have one."""
     steps = plural(max((trace.steps for trace in job.traces), default=0), "step")
     if job.rank is not None:
         where = f"on rank {job.rank} of {job.world_size:,}, in {steps}"
     else:
-        traced = job.world_size - len(job.missing_ranks)
-        ranks = f"{traced:,} of {job.world_size:,} ranks" if job.missing_ranks else None
-        where = f"in {ranks or plural(len(job.ranks), 'rank')}, {steps}"
+        size = len(job.ranks) + len(job.missing_ranks)
+        meant = len({rank for finding in job.findings for rank in finding.ranks} or job.ranks)
+        where = f"in {f'{meant:,} of ' * (meant < size)}{plural(size, 'rank')}, {steps}"
+        if job.missing_ranks:
+            where += f"; {plural(len(job.missing_ranks), 'rank')} left no trace"
     if job.findings:
         return f"{plural(len(job.findings), 'finding')} {where}"
     if checked_nothing(job):
@@ -61,6 +66,37 @@ def extent(job: Job) -> list[tuple[str, str]]:
     """What ran, and how much of it was checked."""
     counts = [] if checked_nothing(job) else [("checked", checked.what_was_checked(job))]
     return [("ran", checked.what_ran(job)), *counts]
+
+
+def doubts(job: Job) -> list[tuple[set[int], str]]:
+    """Why a rank may not be sound although it shows no finding. In each sentence, `{}` stands for ranks."""
+    ended = fates(job)
+
+    def fated(*wanted: str) -> set[int]:
+        return {rank for rank, fate in ended.items() if fate in wanted}
+
+    def where(holds: Callable[[Member], object]) -> set[int]:
+        return {member.rank for member in job.members if holds(member)}
+
+    return [
+        (set(job.missing_ranks), "Unknown for {}, which left no trace."),
+        (set(job.whole.ranks) - set(job.ranks), "This page leaves out {}."),
+        (set(idle_ranks(job.members)), "Nothing was checked on {}."),
+        (fated("failed", "failed first"), "An error ended {}."),
+        (fated("killed"), "A signal ended {}."),
+        (_ranks_that_are("interrupted", job) - fated("failed", "failed first"), f"On {{}}, {_CUT_OFF}."),
+        (
+            where(
+                lambda member: member.trace.status in ("stopped", "damaged") or member.trace.dropped_evidence
+            ),
+            "The trace of {} lacks part of the run.",
+        ),
+        (where(lambda member: member.suppressed), "Findings on {} are suppressed."),
+        (
+            where(lambda member: member.trace.blind_spots or member.trace.unchecked),
+            "There are blind spots on {}.",
+        ),
+    ]
 
 
 def log_notes(job: Job, rings: Sequence["Coverage"]) -> Iterator[str]:
@@ -120,6 +156,8 @@ def _endings(job: Job) -> Iterator[tuple[str, str]]:
     """What concerns few ranks comes first."""
     if job.first_failed_rank is not None and job.world_size > 1:
         yield "failed", f"rank {job.first_failed_rank} failed first{_when_failed(job)}"
+    if job.restarts:
+        yield "restarts", _restarts(job)
     if job.missing_ranks:
         yield "missing", f"{name_ranks(job.missing_ranks)} left no trace"
     if job.outlier_ranks:
@@ -127,17 +165,25 @@ def _endings(job: Job) -> Iterator[tuple[str, str]]:
     yield from _some("error", errors(job))
     with_error = {member.rank for member in job.members if member.trace.identity.error}
     rest = {rank: fate for rank, fate in fates(job).items() if rank not in with_error}
-    interrupted = _ranks_that_are("interrupted", job)
+    interrupted, killed = _ranks_that_are("interrupted", job), set(job.killed_ranks) - with_error
     if ranks := {rank for rank in interrupted if rest.get(rank) == "failed"}:
         yield "failed", f"{name_ranks(ranks)}: PyTorch raised at a finding, and the trace ends there"
-    if ranks := set(job.killed_ranks) - with_error:
-        yield "killed", f"{name_ranks(ranks)}: ended from outside, with no error"
-    if ranks := {rank for rank in interrupted if rest.get(rank) == "interrupted"}:
-        yield "interrupted", f"{name_ranks(ranks)}: killed, or still running on another host"
+    if ranks := {rank for rank in interrupted if rest.get(rank) == "interrupted" or rank in killed}:
+        yield "interrupted", f"{name_ranks(ranks)}: {_CUT_OFF}"
     if ranks := _ranks_that_are("running", job):
         yield "running", f"{name_ranks(ranks)}: this is the trace so far"
-    if job.restarts:
-        yield "restarts", f"{plural(job.restarts, 'restart')}; the findings of all attempts are shown"
+
+
+def _restarts(job: Job) -> str:
+    last = [member for member in workers(job.whole.members) if member.restart == job.restarts]
+    succeeded = len({member.rank for member in last}) == job.world_size and all(
+        member.trace.status == "complete"
+        and not member.trace.identity.error
+        and not last_raised(member.trace)
+        for member in last
+    )
+    ending = ", and the last attempt ended with no error on any rank" * succeeded
+    return f"{plural(job.restarts, 'restart')}{ending}; the findings of all attempts are shown"
 
 
 def _when_failed(job: Job) -> str:

@@ -82,7 +82,7 @@ def scope(finding: Finding) -> str:
     parts = [
         name_ranks(finding.ranks),
         f"step {first}" if first == last else f"steps {first}-{last}",
-        times(count),
+        "at least " * finding.sampled + times(count),
     ]
     if finding.saved_modules:
         parts.append(f"in {name_modules(finding.saved_modules)}")

@@ -12,7 +12,7 @@ from torch_vprof.reports.prose.overview import log_notes
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural
 from torch_vprof.reports.terminal.text import WIDTH
-from torch_vprof.reports.terminal.wrapping import fill, keep_end, words
+from torch_vprof.reports.terminal.wrapping import fill, shorten_name, words
 from torch_vprof.trace.model import Frame
 
 _SIZES = ("kept", "parameters", "to hooks", "in backward")
@@ -153,7 +153,7 @@ def _table(head: list[str], body: list[list[str]]) -> Iterator[str]:
     for row in rows:
         line = ""
         for title, cell, width in zip(head, row, widths, strict=True):
-            cell = keep_end(cell, width)
+            cell = shorten_name(cell, width)
             padding = " " * (width - cell_width(cell))
             line += f"  {padding}{cell}" if title in _NUMBERS else f"  {cell}{padding}"
         yield line.rstrip()

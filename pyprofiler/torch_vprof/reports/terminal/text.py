@@ -10,7 +10,7 @@ from torch_vprof.reports.prose import edit, kinds, overview, repair, wording
 from torch_vprof.reports.prose.excerpt import excerpt
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.sides import Side
-from torch_vprof.reports.terminal.wrapping import fill, fit_source, keep_end, words
+from torch_vprof.reports.terminal.wrapping import fill, fit_source, shorten_name, words
 from torch_vprof.trace.model import Frame
 
 WIDTH = 80
@@ -94,7 +94,7 @@ class _Page:
             yield from self._frame("  from", caller, "", style)
 
     def _frame(self, label: str, frame: Frame, detail: str, style: str) -> Iterator[str]:
-        where = keep_end(terminal_text(wording.file_and_line(frame)), _BODY)
+        where = shorten_name(terminal_text(wording.file_and_line(frame)), _BODY)
         clauses = [f"in {wording.function_name(frame)}", *filter(None, detail.split(", "))]
         clauses = [terminal_text(f"{clause},") for clause in clauses[:-1]] + [terminal_text(clauses[-1])]
         pieces = [piece for clause in clauses for piece in ([clause] if len(clause) < 40 else clause.split())]

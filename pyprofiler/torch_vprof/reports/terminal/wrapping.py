@@ -7,6 +7,7 @@ from torch_vprof.reports.prose.excerpt import Line
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 
 _ELLIPSIS = "..."
+_JOINTS = "/._-"
 
 
 def words(text: str, width: int) -> list[str]:
@@ -32,14 +33,19 @@ def fill(pieces: Iterable[str], width: int, first_width: int | None = None) -> l
 
 
 def _chop(word: str, width: int) -> list[str]:
-    """Break a word that is wider than a line, after a slash if possible."""
+    """Break a path or a name that is wider than a line."""
     parts = []
     while cell_width(word) > width:
         part = head(word, width)
-        part = part[: part.rfind("/") + 1] if "/" in part[1:] else part
+        part = part[: _last_joint(part)]
         parts.append(part)
         word = word[len(part) :]
     return [*parts, word]
+
+
+def _last_joint(text: str) -> int:
+    """The place after the last of the strongest separators, or else the end."""
+    return next((text.rindex(joint) + 1 for joint in _JOINTS if joint in text[1:]), len(text))
 
 
 def head(text: str, width: int) -> str:
@@ -59,6 +65,12 @@ def keep_start(text: str, width: int) -> str:
 
 def keep_end(text: str, width: int) -> str:
     return keep_start(text[::-1], width)[::-1]
+
+
+def shorten_name(name: str, width: int) -> str:
+    """Keep the last parts of a path or a name, each of them whole."""
+    end = keep_end(name, width)
+    return end if end == name else re.sub(r"(?<=^\.\.\.)(?:[^/]*(?=/)|[^.]*\.(?!py:)|[^_]*(?=_))", "", end)
 
 
 def fit_source(line: Line, width: int) -> Line:

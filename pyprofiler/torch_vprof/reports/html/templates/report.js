@@ -14,12 +14,6 @@ function intersect(left, right) {
     .filter(([first, last]) => first <= last);
 }
 
-// The ranges must be in order and apart, as those that the page comes with are.
-function complement(ranges) {
-  const starts = [0, ...ranges.map(([, last]) => last + 1)];
-  return starts.map((start, index) => [start, (ranges[index]?.[0] ?? Infinity) - 1]);
-}
-
 function nameRanks(ranges) {
   const parts = [...new Set(ranges.map(([first, last]) => (first === last ? `${first}` : `${first}-${last}`)))];
   const several = parts.length > 1 || parts[0].includes("-");
@@ -30,7 +24,8 @@ const form = document.getElementById("filter");
 const input = document.getElementById("rank");
 const cards = [...document.querySelectorAll("article")];
 const buttons = document.querySelectorAll("[data-select]");
-const [world, traced, idle, partial] = ["world", "traced", "idle", "partial"].map((key) => parseRanges(form.dataset[key]));
+const links = [...document.querySelectorAll('a[href^="#"]')];
+const [world, sound] = [form.dataset.world, form.dataset.sound].map(parseRanges);
 
 function mistake(wanted) {
   if (wanted === null) return "Type ranks or ranges, as in 0-7, 12.";
@@ -46,17 +41,15 @@ function notInJob(ranges) {
 
 // Where no finding is shown for a rank, that may also be because little or nothing is known of it.
 function outcome(wanted) {
-  const say = (ranges, sentence) => (ranges.length ? [sentence(nameRanks(ranges))] : []);
+  const say = (ranges, sentence) => {
+    const meant = intersect(wanted, ranges);
+    return meant.length ? [sentence.replace("{}", nameRanks(meant))] : [];
+  };
   const shown = cards.filter((card) => !card.hidden).length;
-  const checked = intersect(intersect(wanted, traced), complement(idle));
-  const beyond = intersect(wanted, complement(world));
+  const beyond = intersect(wanted, [[world[0][1] + 1, Infinity]]);
   return [
-    ...(shown ? [`${shown} of ${cards.length} shown.`] : say(checked, (ranks) => `No finding on ${ranks}.`)),
-    ...say(intersect(intersect(wanted, world), complement(traced)), (ranks) =>
-      "oneRank" in form.dataset ? `This page leaves out ${ranks}.` : `Unknown for ${ranks}, which left no trace.`,
-    ),
-    ...say(intersect(wanted, idle), (ranks) => `Nothing was checked on ${ranks}.`),
-    ...say(intersect(wanted, partial), (ranks) => `The trace of ${ranks} lacks part of the run.`),
+    ...(shown ? [`${shown} of ${cards.length} shown.`] : say(sound, "No finding on {}.")),
+    ...[...form.querySelectorAll("data")].flatMap((doubt) => say(parseRanges(doubt.value), doubt.textContent)),
     ...(beyond.length ? [notInJob(beyond)] : []),
   ].join(" ");
 }
@@ -99,6 +92,14 @@ async function copy(text) {
   }
 }
 
+// A browser breaks a long path or name at any letter, unless it is offered places between the parts.
+for (const element of document.querySelectorAll("main *")) {
+  for (const text of [...element.childNodes].filter((node) => /\S{16}/.test(node.data))) {
+    const parts = text.data.split(/(?<=[^\s/._][/._])(?=[a-z])/i);
+    text.replaceWith(...parts.flatMap((part) => [document.createElement("wbr"), part]).slice(1));
+  }
+}
+
 form.hidden = cards.length === 0;
 form.addEventListener("submit", (event) => event.preventDefault());
 input.addEventListener("input", () => filterInPlace(input));
@@ -115,15 +116,18 @@ for (const button of document.querySelectorAll("[data-copy]")) {
   });
   button.addEventListener("blur", () => (button.textContent = "Copy"));
 }
-// In a notebook's frame, a link to a fragment would load the notebook's own address.
-for (const link of location.protocol === "about:" ? document.querySelectorAll('a[href^="#"]') : []) {
+for (const [index, link] of links.entries()) {
   link.addEventListener("click", (event) => {
+    if (location.protocol !== "about:") return history.replaceState({ link: index }, "");
+    // In a notebook's frame, a link to a fragment would load the notebook's own address.
     event.preventDefault();
     const card = document.querySelector(link.getAttribute("href"));
     card.scrollIntoView();
     card.focus();
   });
 }
+// After Back, a browser restores the scroll position but not the focus.
+addEventListener("hashchange", () => links[history.state?.link]?.focus({ preventScroll: true }));
 // After a reload or Back, a browser refills the input only now.
 addEventListener("pageshow", applyFilter);
 applyFilter();
