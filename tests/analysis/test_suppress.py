@@ -3,6 +3,7 @@
 import pytest
 
 from support.inprocess import record_job
+from support.jobs import cli, cli_json
 from support.processes import script
 from torch_vprof.analysis.findings.suppress import split
 from torch_vprof.reports.terminal.text import render
@@ -55,3 +56,22 @@ def test_patterns(tmp_path):
     # The last is on both stacks, but only as an outer frame.
     for pattern in ["rain.py", "train.py:6", "my", "poil", "", "diagnosis.py"]:
         assert split(findings, [pattern]) == (findings, []), pattern
+
+
+def test_each_rule_lists_what_it_hid(tmp_path):
+    write = "x.data.add_(1)  # vprof: ignore"
+    path = job_with(tmp_path, write=write).traces[0].path
+    options = [path, "--ignore", "spoil", "--ignore", "tarin.py", "--tolerance", "10"]
+    listed = cli_json("analyze", *options)["suppressions"]
+    assert [(each["pattern"], each["line"], each["tolerance"], len(each["findings"])) for each in listed] == [
+        ("spoil", None, None, 1),
+        ("tarin.py", None, None, 0),
+        (None, 3, None, 1),
+        (None, None, 10, 1),
+    ]
+    assert listed[0]["findings"][0]["write"]["stack"][-1]["line"] == 3
+    text = " ".join(cli("analyze", *options).stdout.split())
+    for rule in ("the pattern `spoil`", "train.py:3", "the tolerance 10"):
+        assert f"{rule}: silent (saved " in text
+    unused = "no finding matches the ignore pattern `tarin.py`"
+    assert unused in text and unused in cli("analyze", *options, "--format", "csv").stderr

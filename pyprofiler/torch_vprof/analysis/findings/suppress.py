@@ -3,17 +3,28 @@
 import io
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import NamedTuple
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import Location
+from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.findings.stacks import Stack, is_program, is_wrapper, runs
 from torch_vprof.trace.model import Frame
 
 _COMMENT = re.compile(r"#\s*vprof:\s*ignore\b")
+
+
+class Rule(NamedTuple):
+    """What suppresses findings: a pattern, the file and line of a comment, or the tolerance."""
+
+    pattern: str | None = None
+    file: str | None = None
+    line: int | None = None
+    tolerance: float | None = None
 
 
 def split(
@@ -24,15 +35,23 @@ def split(
     kept: list[Finding] = []
     suppressed: list[Finding] = []
     for finding in findings:
-        accepted = is_ignored(finding, globs) or is_tolerated(finding, tolerance)
-        (suppressed if accepted else kept).append(finding)
+        (suppressed if any(_rules(finding, globs, tolerance)) else kept).append(finding)
     return kept, suppressed
 
 
+def by_rule(
+    findings: Iterable[Finding], globs: tuple[str, ...], tolerance: float
+) -> dict[Rule, list[Finding]]:
+    """What each rule suppresses. A pattern that matches nothing is listed too."""
+    hidden: dict[Rule, list[Finding]] = {Rule(glob): [] for glob in globs}
+    for finding in findings:
+        for rule in dict.fromkeys(_rules(finding, globs, tolerance)):
+            hidden.setdefault(rule, []).append(finding)
+    return {rule: merge(own) for rule, own in hidden.items()}
+
+
 def is_ignored(finding: Finding, globs: tuple[str, ...]) -> bool:
-    return _is_ignored(finding.saved, finding.write, globs) or _is_ignored(
-        finding.write, finding.saved, globs
-    )
+    return any(_rules(finding, globs, 0))
 
 
 def is_tolerated(finding: Finding, tolerance: float) -> bool:
@@ -41,12 +60,15 @@ def is_tolerated(finding: Finding, tolerance: float) -> bool:
     return finding.kind == "silent" and tolerance > 0 and relative is not None and relative <= tolerance
 
 
-def _is_ignored(location: Location, other: Location, globs: tuple[str, ...]) -> bool:
-    if (location.frame and _has_comment(location.frame.source)) or (
-        location.own and _has_comment(location.own.source)
-    ):
-        return True
-    return bool(globs) and any(_matches(frame, globs) for frame in _responsible(location, other))
+def _rules(finding: Finding, globs: tuple[str, ...], tolerance: float) -> Iterator[Rule]:
+    for location, other in ((finding.saved, finding.write), (finding.write, finding.saved)):
+        for frame in (location.frame, location.own):
+            if frame and _has_comment(frame.source):
+                yield Rule(file=frame.file, line=frame.line)
+        for frame in _responsible(location, other) if globs else ():
+            yield from _matching(frame.file, frame.line, frame.qualname, globs)
+    if is_tolerated(finding, tolerance):
+        yield Rule(tolerance=tolerance)
 
 
 def _responsible(location: Location, other: Location) -> Stack:
@@ -92,21 +114,18 @@ def _has_comment(source: tuple[str, ...]) -> bool:
     return any(token.type == tokenize.COMMENT and _COMMENT.search(token.string) for token in tokens)
 
 
-def _matches(frame: Frame, globs: tuple[str, ...]) -> bool:
-    return _matches_line(frame.file, frame.line, frame.qualname, globs)
-
-
 @lru_cache(maxsize=1 << 14)
-def _matches_line(file: str, line: int, qualname: str, globs: tuple[str, ...]) -> bool:
+def _matching(file: str, line: int, qualname: str, globs: tuple[str, ...]) -> tuple[Rule, ...]:
     path = f"/{file.lstrip('/')}"
-    for glob in globs:
+
+    def matches(glob: str) -> bool:
         tail = glob.removeprefix("./").rstrip("/")
         whole = tail if tail.startswith("/") else f"*/{tail}"
-        if (
+        return (
             fnmatchcase(path, whole)
             or fnmatchcase(path, f"{whole}/*")
             or fnmatchcase(f"{path}:{line}", whole)
             or fnmatchcase(f".{qualname}", f"*.{glob}")
-        ):
-            return True
-    return False
+        )
+
+    return tuple(Rule(glob) for glob in globs if matches(glob))

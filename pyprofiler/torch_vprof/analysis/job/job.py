@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.suppress import Rule, by_rule
 from torch_vprof.trace.model import Trace
-
-if TYPE_CHECKING:
-    from torch_vprof.analysis.findings.finding import Finding
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,12 +59,19 @@ class Job:
     outlier_ranks: tuple[int, ...] = ()  # their findings differ from those that most ranks have
     other_runs: tuple[OtherRun, ...] = ()  # newest first
     unreadable: tuple[Unreadable, ...] = ()
+    ignore: tuple[str, ...] = ()
+    tolerance: float = 0.0
     rank: int | None = None
     all_ranks: Job | None = None  # with `rank`, the job that it was taken from
 
     @property
     def whole(self) -> Job:
         return self.all_ranks or self
+
+    @property
+    def suppressions(self) -> dict[Rule, list[Finding]]:
+        suppressed = (finding for member in self.members for finding in member.suppressed)
+        return by_rule(suppressed, self.ignore, self.tolerance)
 
     @property
     def traces(self) -> tuple[Trace, ...]:

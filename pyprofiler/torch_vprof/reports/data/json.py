@@ -34,6 +34,10 @@ def job_to_dict(job: Job) -> dict[str, Any]:
         "outlier_ranks": list(job.outlier_ranks),
         "idle_ranks": list(idle_ranks(job.members)),
         "suppressed": len(job.suppressed),
+        "suppressions": [
+            {**rule._asdict(), "findings": [finding_to_dict(finding) for finding in findings]}
+            for rule, findings in job.suppressions.items()
+        ],
         "unchecked": job.unchecked,
         "dropped_evidence": job.dropped_evidence,
         **left_out(job),

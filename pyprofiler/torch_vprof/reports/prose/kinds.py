@@ -15,6 +15,7 @@ from torch_vprof.analysis.fixes.graph_advice import advise_freed_graph, advise_n
 from torch_vprof.analysis.fixes.remedy import Remedies, Remedy, in_words
 from torch_vprof.analysis.fixes.write_advice import circumstances, write_remedies
 from torch_vprof.reports.prose import repair, sides, tensor
+from torch_vprof.reports.prose.wording import file_and_line
 from torch_vprof.trace.model import Evidence
 
 
@@ -198,6 +199,14 @@ def headline(finding: Finding) -> str:
 
 def sides_of(finding: Finding) -> list[sides.Side]:
     return kind_of(finding.example).sides(finding)
+
+
+def places(finding: Finding) -> str:
+    """`saved train.py:8, written train.py:9`."""
+    return ", ".join(
+        f"{side.label} {file_and_line(frame) if (frame := side.location.shown) else 'not seen'}"
+        for side in sides_of(finding)
+    )
 
 
 def first_remedy(finding: Finding) -> Remedy:

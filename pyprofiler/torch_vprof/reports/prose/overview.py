@@ -7,18 +7,20 @@ has no room for either, so `warnings` go to standard error beside it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from torch_vprof.analysis.findings.suppress import Rule
 from torch_vprof.analysis.job.fates import fates
 from torch_vprof.analysis.job.job import Job, Member, OtherRun
 from torch_vprof.analysis.job.ranks import idle_ranks, last_raised, workers
-from torch_vprof.reports.prose import checked, repair
+from torch_vprof.reports.prose import checked, kinds, repair
 from torch_vprof.reports.prose.errors import errors, is_unexplained
-from torch_vprof.reports.prose.wording import name_ranks, plural, utc
-from torch_vprof.trace.model import Status
+from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural, scope, utc
+from torch_vprof.trace.model import Frame, Status
 
 if TYPE_CHECKING:  # the ring needs numpy
     from torch_vprof.trace.ring import Coverage
 
 _LISTED = 5
+_SUPPRESSIONS_LISTED = 20
 # A segfault, the out-of-memory killer and `os._exit` all leave the same trace.
 _CUT_OFF = "the trace breaks off with no error, as after a kill or a crash, or while it runs on another host"
 
@@ -138,6 +140,7 @@ def warnings(job: Job) -> Iterator[str]:
         yield f"{_runs_not_shown(job)} --run"
     if job.suppressed:
         yield _suppressed(job)
+    yield from _unused_patterns(job)
 
 
 def _ranks_that_are(status: Status, job: Job) -> set[int]:
@@ -150,6 +153,17 @@ def _runs_not_shown(job: Job) -> str:
 
 def _suppressed(job: Job) -> str:
     return f"{plural(len(job.suppressed), 'finding')} suppressed"
+
+
+def _rule(rule: Rule) -> str:
+    if rule.file is not None:
+        return f"the comment at {file_and_line(Frame(rule.file, rule.line or 0, '', '', 'library'))}"
+    return f"the tolerance {rule.tolerance:g}" if rule.tolerance else f"the pattern `{rule.pattern}`"
+
+
+def _unused_patterns(job: Job) -> Iterator[str]:
+    if unused := [f"`{rule.pattern}`" for rule, findings in job.whole.suppressions.items() if not findings]:
+        yield f"no finding matches the ignore pattern{'s' * (len(unused) > 1)} {', '.join(unused)}"
 
 
 def _endings(job: Job) -> Iterator[tuple[str, str]]:
@@ -208,7 +222,14 @@ def _troubled_traces(job: Job) -> Iterator[tuple[str, str]]:
 
 def _omissions(job: Job) -> Iterator[tuple[str, str]]:
     if job.suppressed:
-        yield "suppressed", f"{_suppressed(job)} by `# vprof: ignore`, an ignore pattern or the tolerance"
+        yield "suppressed", f"{_suppressed(job)}:"
+    hidden = [
+        f"by {_rule(rule)}: {finding.kind} ({kinds.places(finding)}; {scope(finding)})"
+        for rule, findings in job.suppressions.items()
+        for finding in findings
+    ]
+    yield from _some("", hidden, _SUPPRESSIONS_LISTED)
+    yield from (("unused", line) for line in _unused_patterns(job))
     if job.unchecked:
         yield "unchecked", _unchecked(job)
     if job.dropped_evidence:
@@ -243,8 +264,8 @@ def _other_run(run: OtherRun) -> str:
     )
 
 
-def _some(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
-    for line in lines[:_LISTED]:
+def _some(label: str, lines: list[str], most: int = _LISTED) -> Iterator[tuple[str, str]]:
+    for line in lines[:most]:
         yield label, line
-    if len(lines) > _LISTED:
-        yield label, f"and {len(lines) - _LISTED:,} more"
+    if len(lines) > most:
+        yield label, f"and {len(lines) - most:,} more"

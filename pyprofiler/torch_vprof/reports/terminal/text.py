@@ -42,14 +42,9 @@ def render_findings(findings: Iterable[Finding]) -> str:
 
 def render_line(finding: Finding) -> str:
     """A finding in one line, for a log."""
-    places = ", ".join(
-        f"{side.label} {wording.file_and_line(frame) if (frame := side.location.shown) else 'not seen'}"
-        for side in kinds.sides_of(finding)
-    )
     repaired = f"; {outcome}" if (outcome := repair.in_a_word(finding)) else ""
-    return terminal_text(
-        f"{finding.kind}: {kinds.headline(finding)} ({places}; {wording.scope(finding)}{repaired})"
-    )
+    details = f"{kinds.places(finding)}; {wording.scope(finding)}{repaired}"
+    return terminal_text(f"{finding.kind}: {kinds.headline(finding)} ({details})")
 
 
 class _Page:
