@@ -10,6 +10,7 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 
 import torch_vprof
 from support import farm_programs, processes
@@ -32,6 +33,20 @@ def test_offenders_name_both_lines_on_each_rank():
     assert (row["count"], row.first_step, row.last_step) == (3, 0, 2)
     assert list(report.findings.columns) == ["ranks", *OFFENDERS[1:]]
     assert report.findings[["ranks", "count"]].values.tolist() == [[[0, 1, 3, 4], 12]]
+
+
+def test_a_row_names_the_layer_of_its_first_step(recording):
+    """The layer that is hit later comes first by name, and suffers the larger change."""
+    net = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(4)])
+    with recording:
+        for step in range(10):
+            loss = net(torch.ones(2, 4)).sum()
+            for layer, since, factor in ((3, 2, 0.9), (1, 7, 0.1)):
+                if step >= since:
+                    net[layer].weight.data.mul_(factor)
+            loss.backward()
+    for table in (recording.report().offenders, recording.report().findings):
+        assert table[["tensor", "module", "first_step"]].values.tolist() == [["3.weight", "3", 2]]
 
 
 def test_a_clean_run_has_empty_tables_with_the_same_columns():

@@ -1,7 +1,7 @@
 """A finding: one pair of locations in the source, with everything that was seen of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch_vprof.analysis.findings.example import Example
@@ -16,6 +16,15 @@ class Share(NamedTuple):
     occurrences: int
     first_step: int
     last_step: int
+
+
+class Onset(NamedTuple):
+    """An occurrence at a finding's first step. A table's row takes all of these from that one."""
+
+    tensor: str | None  # the name of a parameter or buffer
+    module: str | None  # in which the save was made
+    cause: str | None
+    write_op: str | None
 
 
 class Repairs(NamedTuple):
@@ -46,6 +55,7 @@ class Finding:
     write_modules: tuple[str, ...]
     raised: bool  # PyTorch raised at one of the occurrences
     repairs: Repairs = Repairs()  # noqa: RUF009
+    earliest: Onset | None = field(default=None, compare=False)  # None where the example is all there is
 
     @property
     def repaired(self) -> bool:
@@ -124,10 +134,10 @@ class Finding:
 
     @property
     def tensor(self) -> str | None:
-        """The name of one parameter or buffer that was saved."""
-        return next((tensor.name for tensor in self.tensors if tensor.name), None)
+        return self.onset.tensor
 
     @property
-    def module(self) -> str | None:
-        """One module in which the save was made."""
-        return self.saved_modules[0] if self.saved_modules else None
+    def onset(self) -> Onset:
+        evidence = self.example.evidence
+        name = evidence.tensor.name if evidence.tensor else None
+        return self.earliest or Onset(name, evidence.saved.module or None, self.cause, self.write_op)

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from torch_vprof.analysis.findings.causes import CAUSES
-from torch_vprof.analysis.findings.finding import Finding, Repairs, Share
+from torch_vprof.analysis.findings.finding import Finding, Onset, Repairs, Share
 from torch_vprof.trace.model import TensorInfo, Values
 
 _CAUSE_ORDER: dict[str | None, int] = {cause: index for index, cause in enumerate(CAUSES)}
@@ -80,7 +80,26 @@ def _join(group: list[Finding]) -> Finding:
         write_modules=sorted_names(name for finding in group for name in finding.write_modules),
         raised=any(finding.raised for finding in group),
         repairs=Repairs.joined(finding.repairs for finding in group),
+        earliest=earliest(group, [finding.first_step for finding in group]),
     )
+
+
+def earliest(findings: Sequence[Finding], first_steps: Sequence[int]) -> Onset:
+    """Within the first step, the first by name. A change whose writer was named later gets that writer."""
+    step = min(first_steps)
+    first = min(
+        (finding for finding, own in zip(findings, first_steps, strict=True) if own == step),
+        key=lambda finding: _onset_order(finding.onset),
+    )
+    if first.write.stack:
+        return first.onset
+    named = min((each.onset for each in findings if each.write.stack), key=_onset_order, default=first.onset)
+    return first.onset._replace(cause=named.cause, write_op=named.write_op)
+
+
+@lru_cache(maxsize=1 << 14)
+def _onset_order(onset: Onset) -> list[tuple[bool, tuple[str, str]]]:
+    return [(name is None, _natural(name or "")) for name in onset]
 
 
 def harm(values: Values) -> tuple[float, ...]:

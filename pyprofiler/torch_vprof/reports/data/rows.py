@@ -90,4 +90,5 @@ def encodable(text: str) -> str:
 
 
 def _cells(finding: Finding) -> Cells:
-    return tuple(getattr(finding, column) for column in _FINDING)
+    onset = finding.onset
+    return tuple(getattr(onset if column in onset._fields else finding, column) for column in _FINDING)
