@@ -368,7 +368,7 @@ def test_the_overview_says_which_findings_were_repaired(show, tmp_path):
 
     job = record_job(tmp_path, program, repair=True)
     page = show(job)
-    assert page.locator(".heat tbody b").all_inner_texts() == ["repaired", "not repaired", "not repaired"]
+    assert page.locator(".heat tbody b").all_inner_texts() == ["(repaired)", *["(not repaired)"] * 2]
     assert dict(facts(page))["repair"].startswith("2 of 3 findings not repaired")
     assert page.locator("article dd code").all_inner_texts() == ["ctx", "save_for_backward"]
     assert "`" not in page.locator("main").inner_text()

@@ -95,7 +95,7 @@ async function copy(text) {
 // A browser breaks a long path or name at any letter, unless it is offered places between the parts.
 for (const element of document.querySelectorAll("main *")) {
   for (const text of [...element.childNodes].filter((node) => /\S{16}/.test(node.data))) {
-    const parts = text.data.split(/(?<=[^\s/._][/._])(?=[a-z])/i);
+    const parts = text.data.split(/(?<=[^\s/._][/._(=])(?=[a-z])/i);
     text.replaceWith(...parts.flatMap((part) => [document.createElement("wbr"), part]).slice(1));
   }
 }
