@@ -28,14 +28,13 @@ void record_with_values(Evidence& evidence, OverwriteHistory& history, const c10
       history.compare(compat::storage_of(data), &layout, evidence.pass ? evidence.pass->id : 0);
   const int64_t elements = layout.elements();
   const bool compared = comparison.state >= Comparison::State::Equal;
-  if (comparison.state != Comparison::State::Untouched) {
-    history.note(Budget::Outcome::Harmless);  // so that the next such conflict gets a copy
-  }
   if (compared) {
     evidence.values =
         device.is_cpu() ? values_of(comparison, elements) : Values{.state = ValuesState::Pending};
-  } else if (const Op* op = evidence.write.op; comparison.state == Comparison::State::Untouched && op &&
-                                               !op->metadata_only && comparison.all_seen && !save.consumed) {
+  } else if (comparison.state == Comparison::State::Unchecked) {
+    history.note(Budget::Outcome::Read);  // so that the next such conflict gets a copy
+  } else if (const Op* op = evidence.write.op;
+             op && !op->metadata_only && comparison.all_seen && !save.consumed) {
     evidence.values.state = ValuesState::Disjoint;
   }
   const uint64_t key = record_evidence(evidence);

@@ -97,11 +97,10 @@ void Budget::note(const Claim& claim, Outcome outcome) {
   }
   Pair& pair = found->second;
   pair.unused = outcome == Outcome::Unused ? pair.unused + 1 : 0;
-  if (outcome == Outcome::Unused || (outcome == Outcome::Unchecked && pair.priority == Priority::Spare)) {
-    return;
-  }
-  pair.read_at = pair.turn;
-  if (outcome == Outcome::Unchecked) {
+  if (outcome == Outcome::Read) {
+    pair.read_at = pair.turn;
+  } else if (outcome == Outcome::Unchecked && pair.priority != Priority::Spare) {
+    pair.read_at = pair.turn;
     pair.priority = std::max(pair.priority, Priority::Missed);
   } else if (outcome == Outcome::Changed) {
     pair.priority = Priority::Faulty;
@@ -110,7 +109,8 @@ void Budget::note(const Claim& claim, Outcome outcome) {
     const int64_t refund = claim.priority == Priority::Faulty ? 0 : std::min(credit_for_faults_, claim.spent);
     credit_for_faults_ -= refund;
     credit_ += refund;
-  } else if (pair.changed_at < claim.turn) {  // of several tensors on one line, one that has changed decides
+  } else if ((outcome == Outcome::Harmless || outcome == Outcome::Restored) && pair.changed_at < claim.turn) {
+    // Of several tensors on one line, one that has changed decides.
     pair.priority = Priority::Spare;
     pair.restored = outcome == Outcome::Restored ? pair.restored + 1 : 0;
   }

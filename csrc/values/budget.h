@@ -43,6 +43,7 @@ class Budget {
   };
   enum class Outcome {
     Unused,  // backward read something else, because a pack hook had made a copy
+    Read,    // no more is known: it is a conflict, or a device has yet to answer
     Unchecked,
     Harmless,  // no silent change
     Restored,  // none, after several writes

@@ -84,7 +84,9 @@ class Sample : public Copy {
   // Null where the budget refuses it or the values cannot be read now. A refusal is noted as a blind spot.
   static std::shared_ptr<Sample> take(const c10::TensorImpl& tensor, const Site* site,
                                       int64_t most = INT64_MAX);
-  Sample(const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage);
+  Sample(Use use, const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage,
+         bool in_flight)
+      : Copy(use, part, storage), in_flight(in_flight), whole_(whole) {}
 
   // With the same elements of a tensor that has this layout. The state is Untouched where that is impossible.
   Comparison compare(const TensorLayout& layout, const c10::Storage& storage);

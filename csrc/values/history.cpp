@@ -267,6 +267,7 @@ Comparison OverwriteHistory::compare_with(const c10::Storage& storage, const Ten
   if (std::cmp_equal(selected_.size(), overlapping_writes_)) {
     result.selected = selected_;
   }
+  tracker.values().budget.note(claim_, Budget::Outcome::Read);
   if (comparisons_++ == 0) {
     result.claim = claim_;
   }

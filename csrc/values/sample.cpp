@@ -36,7 +36,10 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
   TensorLayout part = whole.thinned(granted, budget.step());
   part.offset += whole.offset;
   try {
-    auto sample = std::make_shared<Sample>(whole, part, storage);
+    // Asked first, since a transfer may end just after the values were taken.
+    const bool in_flight = tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
+                           compat::is_pinned(storage);
+    auto sample = std::make_shared<Sample>(Use::Sample, whole, part, storage, in_flight);
     budget.add(sample, Priority::Spare);
     return sample;
   } catch (const UnreadableMemory&) {
@@ -45,12 +48,6 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;  // out of memory
   }
 }
-
-Sample::Sample(const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage)
-    : Copy(Use::Sample, part, storage),
-      in_flight(tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
-                compat::is_pinned(storage)),
-      whole_(whole) {}
 
 bool Sample::can_read(const TensorLayout& part, const c10::Storage& storage) const {
   return storage.device() == device && fits(part, storage) && !compat::may_be_capturing(device);

@@ -107,7 +107,7 @@ def test_numbers_do_not_set_records_apart(records, silent):
         (rb'"needed":\[true,true', b'"needed":[true,false', CHANGED, []),
         (rb'"op":"[^"]*"', b'"op":"c10d::allreduce_"', CHANGED, ["collective"]),
         (rb'"owner":[^,]*', b'"owner":"buffer"', CHANGED, ["buffer_update"]),
-        (rb'\d+(\},"read".*"pinned":)false', rb"null\1true", CHANGED, []),
+        (rb'\d+(\},"read".*)(,"values")', rb'null\1,"pinned":true\2', CHANGED, []),
     ],
     ids=["state", "training", "needed", "op", "owner", "unseen writer"],
 )
@@ -130,12 +130,14 @@ def test_equal_stack_ids_may_be_other_lines(records, silent):
 
 def test_random_records_give_the_same_findings_both_ways(records, silent):
     rng = random.Random(0)
-    flags = [b'"raised":', b'"updated":', b'"approximate":', b'"training":']
+    flags = [b'"raised":', b'"training":']
 
     def record():
         payload = renumbered(silent, rng)
         for flag in rng.sample(flags, rng.randrange(2)):
             payload = payload.replace(flag + b"false", flag + b"true")
+        fact = rng.choice([b"", b"", b',"updated":true', b',"approximate":true'])
+        payload = payload.replace(b',"values"', fact + b',"values"')
         payload = re.sub(rb'"owner":[^,]*', rng.choice([b'"owner":null', b'"owner":"buffer"']), payload)
         payload = payload.replace(b'"module":null', rng.choice([b'"module":"a.2"', b'"module":"{a}"']), 1)
         if rng.random() < 0.3:

@@ -11,18 +11,18 @@ import torch
 from torch_vprof import torch_facts
 from torch_vprof.recording.file_work import FileWork
 
-DEFAULT_AUDIT_INTERVAL = 1021  # a prime, for the reason in csrc/saves/audit.h
+DEFAULT_AUDIT_INTERVAL = 1021  # a prime, for the reason in csrc/values/audit.h
 
 
 class Options(NamedTuple):
-    """What the hooks check beyond the default. csrc/core/state.h has the same fields."""
+    """What the hooks check beyond the default. csrc/core/tracker.h has the same fields."""
 
     nan: bool = False
     deep: bool = False
     audit: bool | None = None  # None leaves it to each save's device
     audit_interval: int = DEFAULT_AUDIT_INTERVAL  # the most steps between two audits
-    repair: bool = False  # kept in csrc/saves/repair.h
-    strict: bool = False  # kept in csrc/evidence/unreported.h
+    repair: bool = False  # kept in csrc/values/repair.h
+    strict: bool = False  # kept in csrc/evidence/unreported.cpp
 
 
 class NativeTrace(Protocol):

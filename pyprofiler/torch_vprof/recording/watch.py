@@ -1,4 +1,4 @@
-"""Decide what to say of a trace's findings while it is recorded. csrc/evidence/unreported.h says when."""
+"""Decide what to say of a trace's findings while it is recorded. csrc/evidence/unreported.cpp says when."""
 
 import math
 import threading
@@ -69,7 +69,7 @@ class Watch:
             for key, verdict in verdicts.items():
                 if verdict.log:
                     self.logged[key] = verdict.finding
-                    if verdict.finding.repairs.obstacles:
+                    if verdict.finding.repairs.unrepaired:
                         self._logged_unrepaired[key] = verdict.finding
                 if verdict.callbacks:
                     self._passed_on[key] = verdict.finding
@@ -100,7 +100,7 @@ class Watch:
         # Until a finding is in the file, the log is all that would be left of it after a kill.
         verdict.log |= (part.let_pass or self._trace.is_behind()) and finding.key not in self.logged
         # Whoever asked for a repair must hear that it failed, also after hearing that it worked.
-        verdict.log |= bool(part.repairs.obstacles) and finding.key not in self._logged_unrepaired
+        verdict.log |= bool(part.repairs.unrepaired) and finding.key not in self._logged_unrepaired
         callback = listener.on_finding
         if callback is not None and finding.key not in self._passed_on and callback not in verdict.callbacks:
             verdict.callbacks.append(callback)

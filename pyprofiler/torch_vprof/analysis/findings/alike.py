@@ -8,7 +8,14 @@ from functools import lru_cache
 
 from torch_vprof.analysis.findings.diagnose import judge
 from torch_vprof.analysis.findings.finding import Finding, Repairs, Share
-from torch_vprof.analysis.findings.merge import harm, merge, preference, sorted_names, sorted_tensors
+from torch_vprof.analysis.findings.merge import (
+    earliest,
+    harm,
+    merge,
+    preference,
+    sorted_names,
+    sorted_tensors,
+)
 from torch_vprof.trace.model import Identity
 from torch_vprof.trace.summaries import REMEMBERED_PATTERNS, Pattern, RecordSummary
 
@@ -43,4 +50,5 @@ def _join(group: list[tuple[Finding, RecordSummary]], identity: Identity) -> Fin
         write_modules=sorted_names([name for verdict in verdicts for name in verdict.write_modules]),
         raised=any(verdict.raised for verdict in verdicts),
         repairs=Repairs.joined({verdict.repairs for verdict in verdicts}),
+        earliest=earliest(verdicts, first_steps),
     )

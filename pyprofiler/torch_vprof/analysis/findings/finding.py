@@ -32,18 +32,18 @@ class Repairs(NamedTuple):
 
     everywhere: bool = False
     largest_copy: int | None = None  # in bytes; None where no occurrence was repaired
-    obstacles: tuple[str, ...] = ()  # why others were not; docs/repair.md lists them
+    unrepaired: tuple[str, ...] = ()  # why others were not; docs/repair.md lists them
 
     @staticmethod
     def of(evidence: Evidence) -> "Repairs":
-        obstacles = (evidence.unrepaired,) if evidence.unrepaired else ()
-        return Repairs(evidence.repair_bytes is not None, evidence.repair_bytes, obstacles)
+        unrepaired = (evidence.unrepaired,) if evidence.unrepaired else ()
+        return Repairs(evidence.repair_bytes is not None, evidence.repair_bytes, unrepaired)
 
     @staticmethod
     def joined(parts: Iterable["Repairs"]) -> "Repairs":
-        everywhere, copies, obstacles = zip(*parts, strict=True)
+        everywhere, copies, unrepaired = zip(*parts, strict=True)
         largest = max((size for size in copies if size is not None), default=None)
-        return Repairs(all(everywhere), largest, tuple(sorted(set().union(*obstacles))))
+        return Repairs(all(everywhere), largest, tuple(sorted(set().union(*unrepaired))))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Finding:
     @property
     def let_pass(self) -> bool:
         """Training went on. A conflict at which neither PyTorch nor repair acted lay behind another error."""
-        was_read = self.repairs.largest_copy is not None or bool({*self.repairs.obstacles} - {"not_reached"})
+        was_read = self.repairs.largest_copy is not None or bool({*self.repairs.unrepaired} - {"not_reached"})
         return not self.raised and (self.kind != "conflict" or was_read)
 
     @property

@@ -27,7 +27,7 @@ def load_job(
     run_id: str | None = None,
     run: int = 0,
     rank: int | None = None,
-    ignore: Iterable[str] = (),
+    ignore: Sequence[str] = (),
     tolerance: float = 0.0,
     check_rings: bool = False,
     scheduler: object = None,
@@ -67,6 +67,7 @@ def load_job(
         )
     chosen = runs.pop(run)
     job = replace(_assemble(chosen), other_runs=tuple(map(_other_run, runs)), unreadable=unreadable)
+    job = replace(job, ignore=tuple(ignore), tolerance=tolerance)
     return job if rank is None else only_rank(job, rank)
 
 
@@ -100,6 +101,7 @@ def only_rank(job: Job, rank: int) -> Job:
     return replace(
         job,
         rank=rank,
+        all_ranks=job.whole,
         members=members,
         findings=tuple(merge(finding for member in members for finding in member.findings)),
         suppressed=tuple(merge(finding for member in members for finding in member.suppressed)),

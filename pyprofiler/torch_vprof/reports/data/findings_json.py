@@ -23,7 +23,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
         "raised": finding.raised,
         "repaired": finding.repaired,
         "repair_bytes": finding.repairs.largest_copy,
-        "unrepaired": list(finding.repairs.obstacles),
+        "unrepaired": list(finding.repairs.unrepaired),
         "tensors": [_tensor(tensor) for tensor in finding.tensors],
         "saved": {
             "node": evidence.node,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch_vprof.analysis.findings.finding import Finding, Repairs
 from torch_vprof.reports.prose.wording import plural
 
-_OBSTACLES = {
+_UNREPAIRED = {
     "budget": "there was no memory for a copy",
     "unseen_write": "a write bypassed PyTorch, so no copy was made before it",
     "recomputation": "a checkpoint recomputed from values that could not be put back",
@@ -20,7 +20,7 @@ _OBSTACLES = {
 }
 # Repair does not try these, so the recorder gives no reason of its own.
 _KINDS = {
-    "recompute_mismatch": _OBSTACLES["recomputation"],
+    "recompute_mismatch": _UNREPAIRED["recomputation"],
     "shared_gradient": "a gradient is no saved tensor",
 }
 
@@ -37,7 +37,7 @@ def outcome(finding: Finding) -> str:
         return f"Repaired: backward got the saved values, {copy}."
     if not was_asked(finding):
         return ""
-    reasons = [_reason(obstacle, finding) for obstacle in finding.repairs.obstacles]
+    reasons = [_reason(reason, finding) for reason in finding.repairs.unrepaired]
     verdict = "Not repaired" if size is None else "Not repaired every time"
     return f"{verdict}: {'; '.join(reasons) or 'repair was off at times'}."
 
@@ -59,9 +59,9 @@ def summary(findings: Sequence[Finding], suppressed: Sequence[Finding]) -> str:
     return text + (", so the gradient may be wrong" if any(finding.let_pass for finding in left) else "")
 
 
-def _reason(obstacle: str, finding: Finding) -> str:
-    if obstacle in _OBSTACLES:
-        return _OBSTACLES[obstacle]
+def _reason(reason: str, finding: Finding) -> str:
+    if reason in _UNREPAIRED:
+        return _UNREPAIRED[reason]
     if finding.example.evidence.stashed:
         return "the tensor was kept on `ctx` without `save_for_backward`"
     if finding.kind in ("conflict", "silent"):
