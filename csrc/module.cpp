@@ -29,6 +29,7 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
   tracker.handle_forks();
   hook_autograd();
   hook_dispatcher();
+  hook_addresses();
   tracker.origins().sites.on_new_site = [] {
     hook_autograd();
     hook_dispatcher();
@@ -107,7 +108,11 @@ PYBIND11_MODULE(_vprof, module) {
       WithoutGil());
   module.def(
       "note_uncaught_error",
-      [](const std::string& text) { shielded([&] { tracker.checks().on_uncaught_error(text); }); },
+      [](const std::string& text, const std::vector<int>& lines) {
+        bool is_refusal = false;
+        shielded([&] { is_refusal = tracker.checks().on_uncaught_error(text, lines); });
+        return is_refusal;
+      },
       WithoutGil());
   module.def("give_up_comparisons", [] { tracker.values().give_up_results(); });
   module.def("report_evidence", [](bool may_raise) { tracker.checks().report_evidence(nullptr, may_raise); });

@@ -159,6 +159,48 @@ PyObject* python_context(Node& node) {
              : nullptr;
 }
 
+bool is_context(PyObject* object) {
+  for (const PyTypeObject* type = Py_TYPE(object); type != nullptr; type = type->tp_base) {
+    if (std::string_view(type->tp_name) == "torch._C._FunctionBase") {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool is_compiled_graph(PyObject* context) {
+  return std::string_view(Py_TYPE(context)->tp_name) == "CompiledFunctionBackward";
+}
+
+bool is_in_backward_of(const PyObject* context) {
+  for (const python::RawFrame* frame = python::top_frame(PyThreadState_Get()); frame;
+       frame = python::caller(frame)) {
+    if (python::has_arguments(frame) && python::first_local(frame) == context) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool can_run_twice(Node& node) {
+  const std::string_view type = typeid(unwrapped(node)).name();
+  return type.starts_with("N5torch8autograd9generated") && type.find("Rnn") == std::string_view::npos;
+}
+
+std::vector<at::Tensor> run_node(Node& node, std::vector<at::Tensor> gradients) {
+  struct Silence final : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard no_warnings(&silence);
+  std::vector<at::Tensor> results = node(std::move(gradients));
+  // This sums the gradient of an operand that was broadcast.
+  torch::autograd::validate_outputs(node.next_edges(), results, [](const std::string& text) { return text; });
+  for (size_t output = 0; output < results.size(); ++output) {
+    node.task_should_compute_output(output) ? void() : results[output].reset();
+  }
+  return results;
+}
+
 bool make_alike(const at::Tensor& from, const at::Tensor& to) {
   if (const py::dict attributes = object_of(from).attr("__dict__"); !attributes.empty()) {
     object_of(to).attr("__dict__") = attributes;

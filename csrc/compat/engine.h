@@ -47,6 +47,23 @@ Node* common_source(GraphTask& task, const Node* receiver, uint32_t input, const
 // The `ctx` of a Python Function's node, or null.
 PyObject* python_context(Node& node);
 
+// Whether the object is such a `ctx`. Needs the GIL.
+bool is_context(PyObject* object);
+
+// Whether it is that of a graph from torch.compile.
+bool is_compiled_graph(PyObject* context);
+
+// Whether this thread is in a method of that `ctx`, which calls the Function's backward, and not in a hook.
+// Needs the GIL.
+bool is_in_backward_of(const PyObject* context);
+
+// Whether torch has generated the node from a formula, and it keeps no state between runs, as the recurrent
+// layers' kernels do in their workspace.
+bool can_run_twice(Node& node);
+
+// Runs it as the engine does, but without its hooks. The gradients that the pass does not need are undefined.
+std::vector<at::Tensor> run_node(Node& node, std::vector<at::Tensor> gradients);
+
 // Makes both tensors have one `__dict__`, if `from` has any attribute. Returns false where it is of a
 // subclass other than Parameter. Needs the GIL.
 bool make_alike(const at::Tensor& from, const at::Tensor& to);

@@ -22,6 +22,7 @@ constexpr std::string_view kSetRequiresGrad = "_ZN3c1010TensorImpl17set_requires
 constexpr std::string_view kIsLeaf = "_ZNK2at10TensorBase7is_leafEv";
 constexpr std::string_view kCheckFail = "_ZN3c106detail14torchCheckFailEPKcS2_jS2_";
 constexpr std::string_view kViewOnRebase = "_ZN5torch8autograd21handle_view_on_rebaseE";
+constexpr std::string_view kCastTensor = "_ZN8pybind116detail11type_casterIN2at6TensorEvE4loadENS_6handleEb";
 constexpr std::string_view kSetData = "_ZNK2at10TensorBase8set_dataERKS0_";
 constexpr std::string_view kResizeBytesCpu = "_ZN2at6native16resize_bytes_cpuEPN3c1011StorageImplEm";
 constexpr std::string_view kResizeBytesCuda = "_ZN2at6native17resize_bytes_cudaEPN3c1011StorageImplEm";

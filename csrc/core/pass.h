@@ -47,8 +47,8 @@ class NodeScope {
  public:
   NodeScope(Running& running, Pass* pass, const GraphTask& task, Node* node)
       : running_(running),
-        outer_(std::exchange(
-            running, Running{pass, node, nullptr, 0, compat::keeps_graph(task), false, nullptr, nullptr})) {}
+        outer_(std::exchange(running, Running{pass, node, nullptr, 0, compat::keeps_graph(task), false, false,
+                                              nullptr, nullptr, nullptr})) {}
   NodeScope(const NodeScope&) = delete;
   ~NodeScope() { running_ = outer_; }
 

@@ -130,6 +130,26 @@ std::optional<TensorLayout> TensorLayout::arranged_like(const TensorLayout& patt
   return arranged;
 }
 
+TensorLayout TensorLayout::at_start() const {
+  TensorLayout moved = *this;
+  moved.offset = 0;
+  return moved;
+}
+
+TensorLayout TensorLayout::packed() const {
+  std::vector<size_t> order(dims.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t dim) { return dims[dim].stride; });
+  TensorLayout dense = at_start();
+  int64_t stride = 1;
+  for (const size_t index : order) {
+    if (auto& dim = dense.dims[index]; dim.stride != 0) {
+      dim.stride = std::exchange(stride, stride * dim.size);
+    }
+  }
+  return dense.bytes().end < at_start().bytes().end ? dense : at_start();
+}
+
 TensorLayout TensorLayout::thinned(int64_t most, uint64_t turn) const {
   TensorLayout part = *arranged_like(*this);
   part.offset = 0;

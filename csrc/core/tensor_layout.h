@@ -88,6 +88,11 @@ struct TensorLayout {
   // too.
   std::optional<TensorLayout> arranged_like(const TensorLayout& pattern) const;
 
+  // For a copy in new memory: with the same strides, or without gaps, since each column of a buffer would
+  // otherwise take as much as the buffer.
+  TensorLayout at_start() const;
+  TensorLayout packed() const;
+
   // A part of these elements, at most about `most`, that is spread evenly over them. Its offset counts from
   // this layout's. Each `turn` chooses another such part.
   TensorLayout thinned(int64_t most, uint64_t turn) const;

@@ -6,22 +6,26 @@ namespace vprof {
 namespace {
 
 constexpr const char* kReasons[] = {
-    "copy_budget",      "not_audited",     "audit_budget",     "graph_capture",
-    "opaque_tensor",    "data_replaced",   "refilled_storage", "transfer_in_flight",
-    "recomputation",    "nested_backward", "context_tensor",   "saved_before_recording",
-    "compiled_graph",   "freed_storage",   "caught_error",     "foreign_memory",
-    "crowded_gradient",
+    "copy_budget",      "not_audited",      "audit_budget",     "graph_capture",
+    "opaque_tensor",    "data_replaced",    "refilled_storage", "transfer_in_flight",
+    "recomputation",    "nested_backward",  "context_tensor",   "saved_before_recording",
+    "compiled_graph",   "freed_storage",    "caught_error",     "foreign_memory",
+    "crowded_gradient", "undecided_change",
 };
-static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::CrowdedGradient) + 1);
+static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::UndecidedChange) + 1);
 
-void add_blind_spot(Trace& trace, BlindSpot reason, const Site* site) {
+void add_blind_spot(Trace& trace, BlindSpot reason, const Site* site, const Site* write = nullptr) {
   const char* name = kReasons[static_cast<size_t>(reason)];
   trace.counters().unchecked += reason == BlindSpot::CopyBudget;
-  auto describe = [name, site](const auto& stack_id) {
-    const std::string place = Json().number("stack", site ? stack_id(*site) : 0).str();
-    return Json().text("kind", "blind_spot").text("reason", name).raw("saved", place).str();
+  auto describe = [&](const auto& stack_id) {
+    auto place = [&](const Site* each) { return Json().number("stack", each ? stack_id(*each) : 0).str(); };
+    Json json;
+    json.text("kind", "blind_spot").text("reason", name).raw("saved", place(site));
+    return (write ? json.raw("write", place(write)) : json).str();
   };
-  trace.add_evidence(mix(0, std::string_view(name)), /*raised=*/false, trace.step(), 0, {}, describe);
+  // Each pair of lines has a record of its own.
+  const uint64_t lines = write ? mix(write->stack_key, site ? site->stack_key : 0) : 0;
+  trace.add_evidence(mix(lines, std::string_view(name)), /*raised=*/false, trace.step(), 0, {}, describe);
 }
 
 }  // namespace
@@ -135,10 +139,10 @@ void note_blind_spot(const Locked& lock, BlindSpot reason, const Site* site) {
   }
 }
 
-void note_blind_spot(BlindSpot reason, const Site* site, const TraceSteps& traces) {
+void note_blind_spot(BlindSpot reason, const Site* site, const TraceSteps& traces, const Site* write) {
   const Locked lock;
   for (const auto& [trace, step] : traces) {
-    add_blind_spot(*trace, reason, site);
+    add_blind_spot(*trace, reason, site, write);
   }
 }
 

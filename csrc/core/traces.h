@@ -77,12 +77,14 @@ enum class BlindSpot {
   CaughtError,
   ForeignMemory,
   CrowdedGradient,
+  UndecidedChange,
 };
 
-// The site may be null. Without `traces`, it is for those that are being recorded now.
+// The sites may be null. Without `traces`, it is for those that are being recorded now.
 VPROF_RARE void note_blind_spot(BlindSpot reason, const Site* site);
 VPROF_RARE void note_blind_spot(const Locked& lock, BlindSpot reason, const Site* site);
-VPROF_RARE void note_blind_spot(BlindSpot reason, const Site* site, const TraceSteps& traces);
+VPROF_RARE void note_blind_spot(BlindSpot reason, const Site* site, const TraceSteps& traces,
+                                const Site* write = nullptr);
 VPROF_RARE void withdraw_blind_spot(const Locked& lock, Trace& trace, BlindSpot reason);
 
 }  // namespace vprof

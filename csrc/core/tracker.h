@@ -16,6 +16,7 @@
 namespace vprof {
 
 class Checks;
+class Experiment;
 class LiveSaves;
 class Locked;
 class PythonNodeRun;
@@ -45,6 +46,7 @@ struct Moment {
   DeviceStream device_stream = {};
   uint32_t thread = 0;
   uint64_t time = 0;
+  bool in_backward = false;  // of a write
 };
 
 // The backward node that a thread is running. All null outside backward.
@@ -55,6 +57,8 @@ struct Running {
   int unpacking;           // inside a saved-tensor unpack hook
   bool keep_graph;
   bool read_freed;           // see evidence/freed_storages.cpp
+  bool had_no_post_hook;     // but for ours; see events/on_node.cpp
+  Experiment* experiment;    // where one of its saves may have changed
   PythonNodeRun* python;     // where the node is a Function's or has hooks
   Restoration* restoration;  // with `repair`, while Python may need old values
 
@@ -146,6 +150,8 @@ class alignas(64) Tracker {
   std::atomic<uint64_t> last_parameter_write{0};  // or of any leaf that requires grad
   // The type of a Python Function's node, once one has been made while recording.
   std::atomic<const std::type_info*> python_node_type{nullptr};
+  std::atomic<uint32_t> copies{0};       // from SavedValues: without any, no node needs an Experiment
+  std::atomic<uint32_t> experiments{0};  // that are replaying or watching now
   std::atomic<uint32_t> threads{0};
 };
 static_assert(std::is_trivially_destructible_v<Tracker>);

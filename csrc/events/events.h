@@ -40,6 +40,16 @@ struct OverwrittenInput {
 // counts a blind spot for each other save that it may have overwritten.
 std::vector<OverwrittenInput> on_graph_end(const Site* site);
 
+// on_node.cpp. These are for the thread's node, which must not be a leaf's: a hook there would alter whether
+// it takes its gradient without a copy. The first three return whether the hook is there.
+bool hook_before_node(ThreadState& thread);
+bool hook_after_node(ThreadState& thread);
+bool hook_after_hooks(ThreadState& thread);
+// Before the node runs, with nan=True or an experiment.
+void prepare_node(ThreadState& thread);
+// After a check that may have given the experiment work.
+void follow_trials(ThreadState& thread);
+
 // on_backward.cpp. Null where the pass cannot be followed.
 std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots,
                                  const std::vector<at::Tensor>& gradients);

@@ -70,6 +70,7 @@ void end_pass(Pass& pass, bool raised) {
     }
     if (pass.is_step) {
       tracker.values().budget.end_step(lock);
+      tracker.origins().collectives.note_pass(lock, pass.call.time);
     }
     for (const auto& [trace, step] : pass.outcome->steps) {
       if (pass.is_step) {

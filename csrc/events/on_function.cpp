@@ -5,81 +5,40 @@ namespace vprof {
 
 // What is kept of one forward of a Function. Most have nothing.
 struct FunctionCall {
-  struct Stashed {
+  struct Kept {
     std::string attribute;
+    bool is_array;
     std::shared_ptr<Save> save;
   };
-  std::vector<Stashed> stash;
+  std::shared_ptr<ObjectInfo> type;  // of `ctx`
+  std::vector<Kept> kept;            // on `ctx`
   // A framework's own reentrant checkpoint waits through this, as torch's does through its saved inputs.
   std::shared_ptr<Save> waiting;
-  std::vector<std::shared_ptr<CheckpointedSave>> outputs;  // of a reentrant checkpoint, by the node's input
-  std::vector<OverwrittenInput> overwritten;               // of a compiled graph
+  std::vector<std::shared_ptr<CheckpointedSave>>
+      outputs;                                // of what may be a reentrant checkpoint, by the node's input
+  std::vector<OverwrittenInput> overwritten;  // of a compiled graph
 };
 
 namespace {
 
-constexpr Py_ssize_t kLongestStash = 64;
+// How many objects on `ctx` are looked at in every call, and on an audited step.
+constexpr size_t kObjectsAtAGlance = 24;
+constexpr size_t kMostObjects = 4096;
 
-// The plain tensors in an attribute of `ctx`, which may be a list or a tuple. Needs the GIL.
-std::vector<at::Tensor> stashed_in(PyObject* context, const std::string& attribute) {
-  const auto value =
-      py::reinterpret_steal<py::object>(python::stored_attribute(context, py::str(attribute).ptr()));
-  const bool is_list = value && (PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr()));
-  const Py_ssize_t count = is_list ? std::min(kLongestStash, PySequence_Fast_GET_SIZE(value.ptr()))
-                           : value ? 1
-                                   : 0;
-  std::vector<at::Tensor> found, parts;
-  for (Py_ssize_t index = 0; index < count; ++index) {
-    const at::Tensor* tensor =
-        compat::tensor_of(is_list ? PySequence_Fast_GET_ITEM(value.ptr(), index) : value.ptr());
-    found.push_back(tensor ? *tensor : at::Tensor());
-  }
-  for (const at::Tensor& tensor : found) {
-    std::ranges::move(plain_parts(tensor), std::back_inserter(parts));
-  }
-  return parts;
-}
-
-// Needs the GIL.
-bool is_dict_with_tensor(PyObject* context, const std::string& attribute) {
-  const auto value =
-      py::reinterpret_steal<py::object>(python::stored_attribute(context, py::str(attribute).ptr()));
-  PyObject *key = nullptr, *item = nullptr;
-  for (Py_ssize_t at = 0; value && PyDict_Check(value.ptr()) && PyDict_Next(value.ptr(), &at, &key, &item);) {
-    if (compat::tensor_of(item)) {
-      return true;
+// Needs the GIL. A checkpoint's parameters are watched as such.
+void watch_kept(FunctionCall& call, PyObject* context, Site* site, bool is_checkpoint) {
+  const KeptOnContext kept = walk_context(context, kMostObjects);
+  for (const auto& [attribute, tensor, is_array] : kept.tensors) {
+    for (const at::Tensor& part : plain_parts(tensor)) {
+      const auto save =
+          part.numel() != 0 ? tracker.values().watch(*part.unsafeGetTensorImpl(), site) : nullptr;
+      if (save && !(is_checkpoint && save->name)) {
+        call.kept.push_back({attribute, is_array, save});
+        tracker.values().audits.audit(*save, *part.unsafeGetTensorImpl());
+      }
     }
   }
-  return false;
-}
-
-bool is_reached(const FunctionFacts::Read& read, PyObject* context) {
-  return std::ranges::all_of(read.needed_inputs, [&](size_t input) {
-    const py::tuple needed = py::handle(context).attr("needs_input_grad");
-    return input < needed.size() && needed[input].ptr() == Py_True;
-  });
-}
-
-void follow_stash(FunctionCall& call, PyObject* context, const FunctionFacts& facts, Site* site) {
-  std::set<std::string> read;
-  for (const auto& each : facts.values_read) {
-    if (is_reached(each, context)) {
-      read.insert(each.attribute);
-    }
-  }
-  bool is_blind = false;
-  for (const std::string& attribute : read) {
-    is_blind |= is_dict_with_tensor(context, attribute);
-    for (const at::Tensor& tensor : stashed_in(context, attribute)) {
-      call.stash.push_back({attribute, tracker.values().watch(*tensor.unsafeGetTensorImpl(), site)});
-      tracker.values().audits.audit(*call.stash.back().save, *tensor.unsafeGetTensorImpl());
-    }
-  }
-  for (const std::string& attribute : facts.maybe_read) {
-    is_blind |= !read.contains(attribute) &&
-                (!stashed_in(context, attribute).empty() || is_dict_with_tensor(context, attribute));
-  }
-  if (is_blind) {
+  if (!kept.is_complete && !is_checkpoint) {
     note_blind_spot(BlindSpot::ContextTensor, site);
   }
 }
@@ -96,7 +55,7 @@ void sample_outputs(FunctionCall& call, const Node& node,
     const c10::TensorImpl& values = *parts.front().unsafeGetTensorImpl();
     Moment made = moment;
     made.device_stream = device_stream_of(values, plain_storage(values));
-    if (auto sample = audit_sample(values, moment.site.get())) {
+    if (auto sample = tracker.values().audits.sample(values, moment.site.get())) {
       call.outputs[output->output_nr()] = add_to_checkpoint(std::make_shared<Checkpoint>(), std::move(made),
                                                             parts.front(), std::move(sample), true);
     }
@@ -106,47 +65,6 @@ void sample_outputs(FunctionCall& call, const Node& node,
 const c10::StorageImpl* storage_of_values(const at::Tensor& tensor) {
   const auto parts = plain_parts(tensor);
   return parts.empty() ? nullptr : plain_storage(*parts.front().unsafeGetTensorImpl());
-}
-
-using torch::autograd::variable_list;
-
-// These three stay on their node, and do nothing unless its run has work for them.
-struct BeforeBackward final : compat::OwnPreHook {
-  variable_list operator()(const variable_list& gradients) override {
-    if (PythonNodeRun* run = this_thread().python) {
-      shielded([&] { run->before_backward(gradients); });
-    }
-    return gradients;
-  }
-};
-
-struct AfterBackward final : compat::OwnPostHook {
-  variable_list operator()(const variable_list& results, const variable_list&) override {
-    PythonNodeRun* run = this_thread().python;
-    return run ? run->after_backward(results) : results;
-  }
-};
-
-struct AfterHooks final : compat::OwnPostHook {
-  variable_list operator()(const variable_list& results, const variable_list&) override {
-    if (PythonNodeRun* run = this_thread().python) {
-      shielded([&] { run->after_hooks(); });
-    }
-    return results;
-  }
-};
-
-// The engine goes through a node's hooks without a lock, so they may change only while no other thread's pass
-// can be in that node. Returns whether the hook is there.
-template <typename Own, typename Hooks>
-bool add_hook(Hooks& hooks, const Pass& pass, bool is_first = false) {
-  const Locked lock;
-  if (!tracker.traces().runs_alone(lock, pass)) {
-    return false;
-  }
-  std::erase_if(hooks, [](const auto& hook) { return dynamic_cast<Own*>(hook.get()) != nullptr; });
-  hooks.insert(is_first ? hooks.begin() : hooks.end(), std::make_unique<Own>());
-  return true;
 }
 
 }  // namespace
@@ -164,37 +82,39 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
         ? tracker.origins().protected_tensors.note_function_output(*output->unsafeGetTensorImpl(), node, site)
         : void();
   }
-  const bool is_new = site && !site->has_saved;
-  if (is_new) {
-    tracker.values().audits.note_path(*site);
-  }
-  const bool audited = tracker.auditing && (tracker.values().audits.is_due() || repairing());
   python_calls::Gil gil;
-  const auto facts = gil && site ? facts_of_function(context, /*learn=*/audited || options().deep) : nullptr;
-  if (auto inputs = gil ? on_graph_end(site.get()) : std::vector<OverwrittenInput>(); !inputs.empty()) {
-    auto call = std::make_shared<FunctionCall>();
-    call->overwritten = std::move(inputs);
-    return void(tracker.origins().objects.attach(context, call));
-  }
-  if (!facts) {
+  if (!gil || !site) {
     return;
   }
-  auto call = std::make_shared<FunctionCall>();
+  const bool is_new = !site->has_saved;
+  // A graph's `ctx` is torch's own, and its saves are all in `saved_tensors`.
+  const bool is_graph = compat::is_compiled_graph(context);
+  // A tensor that appears on `ctx` late in a run starts an audit, as a new line does.
+  const KeptOnContext glance = is_graph ? KeptOnContext() : walk_context(context, kObjectsAtAGlance);
+  if (is_new || !glance.tensors.empty()) {
+    tracker.values().audits.note_path(*site, glance.tensors.size());
+  }
+  const bool audited = tracker.auditing && (tracker.values().audits.is_due() || repairing());
+  FunctionCall call;
+  call.overwritten = on_graph_end(site.get());
+  const auto type = tracker.origins().objects.info_of(reinterpret_cast<PyObject*>(Py_TYPE(context)));
+  const FunctionFacts& facts = type->function;
   const bool is_torchs = site->flags & kReentrantCheckpoint;
-  if (!is_torchs && (facts->repeats_forward || facts->nests_passes)) {
-    if (is_new) {
-      tracker.origins().models.search_for_parameters();
-    }
-    call->waiting = tracker.saves().checkpoints.make_waiting_save(site.get());
+  // Until its backward has run, only a function to call again hints that it is a checkpoint.
+  const bool may_be_checkpoint = facts.nests_passes || (!facts.has_run_backward && glance.has_callable);
+  if (!is_torchs && may_be_checkpoint) {
+    is_new ? tracker.origins().models.search_for_parameters() : void();
+    call.waiting = tracker.saves().checkpoints.make_waiting_save(site.get());
   }
-  if (audited || tracker.values().writer_search.is_wanted() || options().deep) {
-    follow_stash(*call, context, *facts, site.get());
+  if (!is_graph && (audited || tracker.values().writer_search.is_wanted() || options().deep)) {
+    watch_kept(call, context, site.get(), is_torchs || facts.nests_passes);
   }
-  if (audited && (is_torchs || facts->repeats_forward)) {
-    sample_outputs(*call, node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
+  if (audited && !is_graph && (is_torchs || facts.nests_passes || !facts.has_run_backward)) {
+    sample_outputs(call, node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
   }
-  if (call->waiting || !call->stash.empty() || !call->outputs.empty()) {
-    tracker.origins().objects.attach(context, call);
+  if (call.waiting || !call.kept.empty() || !call.outputs.empty() || !call.overwritten.empty()) {
+    call.type = type;
+    tracker.origins().objects.attach(context, std::make_shared<FunctionCall>(std::move(call)));
   }
 }
 
@@ -204,12 +124,12 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
   Node& node = *thread.node;
   // A leaf's node has no results, and a hook would alter whether it takes its gradient without a copy.
   if (shared_.watches_any() && node.num_outputs() != 0) {
-    add_hook<AfterHooks>(node.post_hooks(), *thread.pass);
+    hook_after_hooks(thread);
   }
   // The program's own hooks on the node are to see the new values.
   if (context_ != nullptr && repairing() && tracker.values().budget.bytes_held(Use::Backup) != 0) {
-    restores_ = add_hook<BeforeBackward>(node.pre_hooks(), *thread.pass) &&
-                add_hook<AfterBackward>(node.post_hooks(), *thread.pass, /*is_first=*/true);
+    restores_ = tracker.traces().runs_alone(Locked(), *thread.pass);
+    restores_ = restores_ && hook_before_node(thread) && hook_after_node(thread);
     if (!restores_) {
       restoration_.emplace(thread, nullptr).restore_saves(inputs, /*can_end_in_time=*/false);
     }
@@ -217,7 +137,12 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
   call_ = context_ ? tracker.origins().objects.attached<FunctionCall>(context_) : nullptr;
   if (call_) {
     thread.checkpoint = call_->waiting.get();
-    check_stash();
+    for (const auto& [attribute, is_array, save] : call_->kept) {
+      may_have_changed(*save) && !save->consumed ? check_kept_tensor(thread, *save, attribute, is_array)
+                                                 : void();
+      save->consumed = true;
+    }
+    follow_trials(thread);
     for (const auto& [save, comparison] : std::exchange(call_->overwritten, {})) {
       judge_earlier_comparison(thread, *save, comparison);
     }
@@ -227,67 +152,40 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
   }
 }
 
-void PythonNodeRun::check_stash() {
-  for (const auto& [attribute, save] : call_->stash) {
-    std::vector<at::Tensor> now;
-    if (may_have_changed(*save) && !save->consumed) {
-      python_calls::Gil gil;
-      now = gil ? stashed_in(context_, attribute) : now;
-    }
-    // The program may have put another tensor there.
-    const auto same = std::ranges::find(now, save->data, &at::Tensor::unsafeGetTensorImpl);
-    if (same != now.end()) {
-      check_for_silent_change(thread_, nullptr, *save, *same,
-                              [&, &attribute = attribute](Evidence& evidence) {
-                                evidence.add_flag("stashed");
-                                evidence.add_text("attribute", attribute);
-                              });
-    }
-    save->consumed = true;
-  }
-}
-
 void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
                                    const std::vector<at::Tensor>& gradients) {
   shared_.release_leaves();
-  if (context_ == nullptr || std::exchange(has_nested_, true)) {
+  if (context_ == nullptr || has_nested_) {
     return;
   }
-  std::vector<at::Tensor> recomputed;
+  python_calls::Gil gil;
+  if (!gil || !compat::is_in_backward_of(context_)) {
+    return;
+  }
+  has_nested_ = true;
   const bool is_torchs = thread_.checkpoint && (!call_ || !call_->waiting);
-  if (python_calls::Gil gil; gil) {
-    const auto facts = facts_of_function(context_, /*learn=*/false);
-    if (facts && !facts->repeats_forward && !is_torchs) {
-      facts->nests_passes = true;
-      note_blind_spot(BlindSpot::NestedBackward,
-                      thread_.checkpoint ? thread_.checkpoint->site : current_site(thread_).get());
-    }
-    recomputed = input_storages_.empty() ? recomputed : compat::roots_of_backward_call();
-  }
-  if (recomputed.size() != roots.size() || gradients.size() != roots.size()) {
-    return;
-  }
-  // A checkpoint passes each gradient on as it came, which tells which output a root recomputes. Outputs
-  // that are added share one gradient, so both lists are also gone through in order.
-  size_t input = 0;
-  for (size_t root = 0; root < roots.size(); ++root) {
+  const auto type = tracker.origins().objects.info_of(reinterpret_cast<PyObject*>(Py_TYPE(context_)));
+  type->function.nests_passes = true;
+  const auto recomputed =
+      input_storages_.empty() ? std::vector<at::Tensor>() : compat::roots_of_backward_call();
+  bool is_compared = false;
+  // A checkpoint passes each gradient on as it came, which tells which output a root recomputes. Outputs that
+  // are added share one gradient, and then it may be any of them.
+  for (size_t root = 0;
+       root < roots.size() && recomputed.size() == roots.size() && gradients.size() == roots.size(); ++root) {
     const c10::StorageImpl* given = storage_of_values(gradients[root]);
-    const auto same = std::find(input_storages_.begin() + input, input_storages_.end(), given);
-    const bool is_certain =
-        std::ranges::count(input_storages_, given) == std::ranges::count(gradients, given, storage_of_values);
-    if (given == nullptr || same == input_storages_.end() || !is_certain) {
-      continue;
+    std::vector<std::shared_ptr<CheckpointedSave>> outputs;
+    for (size_t input = 0; given != nullptr && input < input_storages_.size(); ++input) {
+      input_storages_[input] == given ? outputs.push_back(call_->outputs[input]) : void();
     }
-    input = same - input_storages_.begin();
-    const auto& output = call_->outputs[input++];
-    const auto parts = output ? plain_parts(recomputed[root]) : decltype(plain_parts({}))();
-    if (!parts.empty() && !output->layout->same_shape(TensorLayout(*parts.front().unsafeGetTensorImpl()))) {
-      // The gradient is a slice of the one that came, so the Function recomputes in chunks.
-      note_blind_spot(BlindSpot::NestedBackward, output->saved.site.get());
-    } else if (output) {
-      Recomputation(thread_, output->checkpoint).add(recomputed[root], nullptr);
-      check_recomputed(thread_, output, recomputed[root]);
+    if (!outputs.empty() && std::ranges::count(outputs, nullptr) == 0) {
+      check_recomputed_output(thread_, outputs, recomputed[root], is_torchs ? nullptr : type);
+      is_compared = true;
     }
+  }
+  if (!is_torchs && !is_compared && !type->function.repeats_forward) {
+    note_blind_spot(BlindSpot::NestedBackward,
+                    thread_.checkpoint ? thread_.checkpoint->site : current_site(thread_).get());
   }
 }
 
@@ -310,6 +208,9 @@ std::vector<at::Tensor> PythonNodeRun::after_backward(std::vector<at::Tensor> re
 void PythonNodeRun::finish() {
   restoration_.reset();
   shared_.check(/*results_are_out=*/thread_.node->num_outputs() != 0);
+  if (call_) {
+    call_->type->function.has_run_backward = true;
+  }
   if (call_ && !thread_.keep_graph) {
     tracker.origins().objects.detach(context_);
   }

@@ -36,8 +36,6 @@ class PythonNodeRun {
   void on_nested_pass(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& gradients);
 
  private:
-  void check_stash();
-
   ThreadState& thread_;
   PyObject* const context_;
   std::shared_ptr<FunctionCall> call_;

@@ -118,7 +118,11 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
     check_values(thread, saved, save, result);
   }
   if (save.extras && save.extras->checkpointed) {
-    check_recomputed(thread, save.extras->checkpointed, result);
+    check_recomputed(thread, saved, save.extras->checkpointed, result);
+  }
+  if (thread.experiment != nullptr) {
+    save.hooked || repaired ? thread.experiment->note_unpacked(saved, result) : void();
+    follow_trials(thread);
   }
   note_read(thread, save);
   if (save.counted_checkpoint) [[unlikely]] {

@@ -44,7 +44,7 @@ Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
   if (!target.defined() || target.device() != entry.repair.values.device() ||
       !TensorLayout(*entry.repair.values.unsafeGetTensorImpl()).arranged_like(layout)) {
     reason = unrepaired::kDisplaced;
-  } else if (tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
+  } else if (tracker.origins().collectives.is_writing(storage.unsafeGetStorageImpl()) ||
              compat::is_pinned(storage)) {
     reason = unrepaired::kInFlight;
   } else if (is_foreign(storage) || !can_end_in_time_ || is_shared() || has_concurrent_writer(save) ||

@@ -33,7 +33,7 @@ Moment Write::moment(const c10::TensorImpl& tensor) {
 }
 
 void Write::announce(const c10::TensorImpl& tensor) {
-  tracker.origins().collectives.note(tensor, moment(tensor));
+  tracker.origins().collectives.note(tensor, moment(tensor), is_awaited);
 }
 
 void Write::touch_saves(Target& target, const Selection* selection) {
@@ -83,7 +83,9 @@ void Write::exempt_own_save(const c10::TensorImpl& tensor) {
   if (const auto checkpointed = newest->extras->checkpointed) {
     lock.unlock();
     std::lock_guard own(checkpointed->checkpoint->mutex);
-    checkpointed->sample.reset();
+    if (std::exchange(checkpointed->sample, nullptr) && !op_.batch_norm) {
+      filled_ = {checkpointed, &tensor};
+    }
   }
 }
 
@@ -92,6 +94,12 @@ void Write::finish(bool bump_may_follow) {
     if (each.ticket.writer != 0) {
       each.history->after_write(compat::storage_of(*each.tensor), each.ticket);
     }
+  }
+  if (const auto& [save, tensor] = filled_; save) [[unlikely]] {
+    auto sample = tracker.values().audits.sample(*tensor, save->saved.site.get());
+    std::lock_guard own(save->checkpoint->mutex);
+    save->sample = std::move(sample);
+    save->is_filled_later = true;
   }
   thread_.last_targets = 0;
   for (const Target& target : targets_) {
@@ -141,6 +149,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
                                          [&](Save& save) { moves(save) ? found.push_back(&save) : void(); });
     return found;
   };
+  std::vector<WeakStorage> old_pins;
   ska::flat_hash_map<std::shared_ptr<OverwriteHistory>, size_t> moving;  // how many saves of each history
   Write write(thread, data_assignment);
   shielded([&] {
@@ -184,6 +193,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
       } else {
         save->layout = layout;
         extras_of(lock, *save).moved = true;
+        save->is_watched_tensor ? old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor))) : void();
         tracker.saves().index_storage(lock, *save, plain_storage(tensor));
       }
     }

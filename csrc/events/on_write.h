@@ -80,6 +80,8 @@ class Write {
  public:
   Write(ThreadState& thread, Op& op) : thread_(thread), op_(op) {}
 
+  bool is_awaited = false;  // of a collective: the caller waits for it at once
+
   // Before the operator runs.
   void add(const c10::TensorImpl& tensor, const Selection* selection = nullptr) {
     targets_.push_back({&tensor, compat::version_of(tensor)});
@@ -127,6 +129,8 @@ class Write {
   uint64_t time_ = 0;
   c10::SmallVector<Target, 2> targets_;
   std::vector<Hit> hits_;
+  std::pair<std::shared_ptr<CheckpointedSave>, const c10::TensorImpl*>
+      filled_;  // its own save, to be sampled
 };
 
 // The storage is being freed on purpose, as FSDP does with parameters that backward will need.

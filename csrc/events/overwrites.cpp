@@ -9,7 +9,8 @@ SitePtr site_if_recording(ThreadState& thread) {
 
 Moment write_moment(ThreadState& thread, SitePtr site, Op* op, const c10::TensorImpl& tensor, uint64_t time) {
   const c10::StorageImpl* storage = plain_storage(tensor);
-  Moment write{std::move(site), op, {}, device_stream_of(tensor, storage), thread.number, time};
+  Moment write{std::move(site),       op, {}, device_stream_of(tensor, storage), thread.number, time,
+               thread.node != nullptr};
   if (!write.site || (write.site->flags & kCallsWait)) [[unlikely]] {
     tracker.origins().collectives.attribute(storage, write);
   }
@@ -89,6 +90,9 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
                    .op = static_cast<uint16_t>(trace->id_of<OpName>(write.op)),
                    .device_stream = trace->id_of(write.device_stream),
                    .kind = EventKind::Overwrite});
+  }
+  if (save.extras && save.extras->checkpointed) {
+    save.extras->checkpointed->is_overwritten = true;
   }
   if (!save.history) {
     const TensorLayout& layout = save.storage() ? save.layout : TensorLayout();

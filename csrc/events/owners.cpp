@@ -48,6 +48,7 @@ Checks& Tracker::checks() {
 void Tracker::reset() {
   saves().reset();
   values().reset();
+  checks().reset();
 }
 
 void Tracker::handle_forks() {

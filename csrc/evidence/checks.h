@@ -2,7 +2,7 @@
 // kind of finding has a file of its own. Any of these may take the GIL unless it is given the lock.
 #pragma once
 
-#include "evidence/evidence.h"
+#include "evidence/experiment.h"
 
 namespace vprof {
 
@@ -21,6 +21,11 @@ class Checks {
  public:
   // evidence.cpp. The node's name for one of its saves.
   std::optional<std::string> role_of(Node& node, const SavedVariable& saved);
+
+  // experiment.cpp. Records values that have changed as a finding, as a blind spot, or not at all.
+  void record_change(Evidence& evidence, const Outcome& outcome);
+  // Nothing where no such save has been seen to change.
+  std::optional<Verdict> last_verdict(uint64_t subject);
 
   // freed_storages.cpp
   void note_freeing(const Locked& lock, const c10::StorageImpl& storage, Moment call);
@@ -42,8 +47,9 @@ class Checks {
   // refusals.cpp
   VPROF_RARE void on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message);
   VPROF_RARE void on_refused_view(const compat::ViewMeta& view);
-  // An error with this text, which includes that of its causes, was not caught.
-  void on_uncaught_error(std::string_view text);
+  // An error with this text was not caught, or caused one that was not. `lines` are those of its traceback,
+  // innermost first. Returns whether it was a refusal.
+  bool on_uncaught_error(std::string_view text, const std::vector<int>& lines);
 
   // unreported.cpp. `pass` may be null.
   void add_unreported(const Locked& lock, const std::shared_ptr<Trace>& trace, uint32_t record,
@@ -52,16 +58,24 @@ class Checks {
   // this thread, and throws the Python exception that it is to get, if any.
   void report_evidence(const Pass* pass, bool may_raise);
 
+  void reset();
   void after_fork(const Locked&) { abandon(unreported_); }
 
   ErrorPhrases phrases;
   std::atomic<int64_t> looks_left_after_writes{0};  // beyond a first store; see shared_gradients.cpp
 
  private:
+  // One save of one line, whose values have changed.
+  struct Subject {
+    Verdict verdict = Verdict::Untested;
+    std::vector<std::pair<TraceSteps, uint64_t>> provisional;  // its findings so far, by their keys
+  };
+
   struct FreedRead {
     const Node* node;
     Evidence evidence;
     std::optional<uint64_t> key;  // if it was written in advance
+    std::shared_ptr<PendingOutcome> outcome = std::make_shared<PendingOutcome>();
   };
 
   // A pass that has accumulated gradients. Its nodes begin at `first` in `ready_nodes_`.
@@ -74,7 +88,8 @@ class Checks {
 
   struct Refusal {
     Evidence evidence;
-    std::string phrase;  // a part of the error's text
+    std::string phrase;      // a part of the error's text
+    std::vector<int> lines;  // of its stack, innermost first
   };
 
   // Who met it: a pass, or else a thread. Then the trace, and its record.
@@ -89,6 +104,7 @@ class Checks {
   VPROF_RARE static void report(const Unreported& records_due, bool may_raise);
 
   ska::flat_hash_map<uint64_t, std::optional<std::string>> roles_;
+  std::unordered_map<uint64_t, Subject> subjects_;
   // A storage is freed again at every step, and only the last call counts.
   ska::flat_hash_map<const c10::StorageImpl*, Moment> freeings_;
   std::list<FreedRead> freed_reads_;
@@ -96,7 +112,7 @@ class Checks {
   std::vector<Arrival> arrivals_;
   std::vector<const Node*> ready_nodes_;  // only ever compared
   uint64_t saves_at_last_arrival_ = 0;
-  std::unique_ptr<Refusal> last_refusal_;
+  std::list<Refusal> refusals_;  // the newest from each of the last few stacks, newest first
   Unreported unreported_;
   std::atomic<bool> any_unreported_{false};
 };
@@ -113,14 +129,19 @@ VPROF_RARE void on_node_error(ThreadState& thread, GraphTask& task, const std::e
 VPROF_RARE void record_freed_save(ThreadState& thread, const SavedVariable& saved, const Save* save);
 
 // mismatch.cpp. Backward is about to use `result` in place of this save.
-VPROF_RARE void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
-                                 const at::Tensor& result);
+VPROF_RARE void check_recomputed(ThreadState& thread, const SavedVariable& saved,
+                                 const std::shared_ptr<CheckpointedSave>& save, const at::Tensor& result);
+// A Function's backward is about to differentiate `recomputed`, with a gradient that it was given for one of
+// these outputs. `function` is of its class, and null where it is known to be a checkpoint.
+void check_recomputed_output(ThreadState& thread,
+                             const std::vector<std::shared_ptr<CheckpointedSave>>& outputs,
+                             const at::Tensor& recomputed, const std::shared_ptr<ObjectInfo>& function);
 // Fetching a save has raised, after the recomputation had made this many.
 VPROF_RARE void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint,
                                              size_t recomputed_saves);
 
-// nan.cpp. Call just before the node runs.
-VPROF_RARE void watch_for_nan(Node& node);
+// nan.cpp. The running node has made these outputs from these inputs.
+void check_for_nan(const std::vector<at::Tensor>& outputs, const std::vector<at::Tensor>& inputs);
 
 // silent.cpp. Whether anything could show a change in this save.
 inline bool may_have_changed(const Save& save) {
@@ -132,6 +153,9 @@ VPROF_RARE void check_for_silent_change(ThreadState& thread, const SavedVariable
                                         const at::Tensor& result,
                                         const std::function<void(Evidence&)>& amend = {},
                                         const Repair& repair = {});
+// For a watched tensor that the running Function keeps on `ctx`.
+VPROF_RARE void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute,
+                                  bool is_array);
 // For a watched tensor with a history, whose values the running node got as they were at that comparison.
 VPROF_RARE void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison& comparison);
 

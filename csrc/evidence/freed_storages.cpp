@@ -4,6 +4,8 @@
 // the kernels that do need the values, some raise, some return garbage, and others read through the null
 // pointer and kill the process. So evidence is written before the node goes on. If the node ends, that is
 // withdrawn and replaced by evidence that says how it ended.
+#include <ATen/ops/zeros.h>
+
 #include "evidence/checks.h"
 
 namespace vprof {
@@ -36,6 +38,19 @@ bool Checks::check_for_freed_storage(ThreadState& thread, const SavedVariable& s
   if (evidence.role) {  // one of torch's own nodes, which is about to run its kernels
     read.key = record_evidence(evidence);
   }
+  // Whether the node uses the values shows in a replay with any two sets of them.
+  if (evidence.role && result.is_floating_point() && !compat::may_be_capturing(result.device())) {
+    const at::Tensor zeros = (Unobserved(result.device()), at::zeros(result.sizes(), result.options()));
+    const Past ones{TensorLayout(*zeros.unsafeGetTensorImpl()), false, true,
+                    [](const at::Tensor& copy) { copy.fill_(1); }};
+    investigate(thread,
+                {.saved = &saved,
+                 .used = zeros,
+                 .site = save.site,
+                 .past = ones,
+                 .is_certain = true,
+                 .conclude = [outcome = read.outcome](const PendingOutcome& found) { *outcome = found; }});
+  }
   thread.read_freed = true;
   lock.lock();
   freed_reads_.push_back(std::move(read));
@@ -59,11 +74,20 @@ void Checks::conclude_freed_reads(const ThreadState& thread, bool raised_for_it)
     Evidence& evidence = read.evidence;
     evidence.raised = raised_for_it;
     evidence.add_flag("survived", !raised_for_it);
-    if (read.key && !raised_for_it) {
-      note_blind_spot(BlindSpot::FreedStorage, evidence.saved.site.get(), evidence.steps);
-    }
-    if (read.key || evidence.raised) {
+    auto conclude = [evidence, outcome = *read.outcome]() mutable {
+      const Verdict verdict = outcome.wait().verdict;
+      if (verdict == Verdict::Harmful) {
+        evidence.add_flag("used");
+        record_evidence(evidence);
+      } else if (verdict != Verdict::Harmless) {
+        note_blind_spot(BlindSpot::FreedStorage, evidence.saved.site.get(), evidence.steps);
+      }
+    };
+    if (raised_for_it) {
       record_evidence(evidence);
+    } else if (read.key) {
+      tracker.values().when_ready(*evidence.subject->device, evidence.steps, read.outcome->is_ready,
+                                  conclude);
     }
   }
 }

@@ -6,6 +6,8 @@ namespace {
 
 // Once rounding has shown itself, later values can differ by more: a difference cancels, or a maximum moves.
 constexpr double kAfterRounding = 0.1;
+// A device's kernels may differ in the last bit, which flips a maximum that was nearly a tie.
+constexpr double kFlippedOnDevice = 0.01;
 constexpr size_t kMostHarmlessPaths = 4096;
 
 uint64_t path_key(const CheckpointedSave& save) {
@@ -51,30 +53,30 @@ bool took_other_path(const CheckpointedSave& save) {
          std::ranges::none_of(second->frames, [&](const auto& frame) { return frame->key == (*line)->key; });
 }
 
-struct Verdict {
+struct Match {
   enum { Same, Unclear, Differs } result = Same;
   const char* what = nullptr;
   Values values = {};
 };
 
 // Waits for the device. `after_rounding` is carried from each save to the next.
-Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
+Match compare_runs(const CheckpointedSave& save, bool& after_rounding) {
   const Comparison& comparison = save.recomputed->comparison;
   if (has_other_shape(save)) {
-    return {Verdict::Differs, "shape"};
+    return {Match::Differs, "shape"};
   }
   if (save.layout && save.layout->elements() == 0) {
     return {};
   }
   if (comparison.state == Comparison::State::Untouched) {
     if (!took_other_path(save)) {
-      return {save.sample && !is_same_memory(save) ? Verdict::Unclear : Verdict::Same};
+      return {save.sample && !is_same_memory(save) ? Match::Unclear : Match::Same};
     }
     if (tracker.checks().is_harmless_path(Locked(), path_key(save))) {
       return {};
     }
     // Another line alone proves nothing: a first call often fills a cache, and then computes the same.
-    return saved_other_parameter(save) ? Verdict{Verdict::Differs, "place"} : Verdict{Verdict::Unclear};
+    return saved_other_parameter(save) ? Match{Match::Differs, "place"} : Match{Match::Unclear};
   }
   Values values = comparison.result().values;
   values.elements = save.layout->elements();
@@ -83,26 +85,27 @@ Verdict judge(const CheckpointedSave& save, bool& after_rounding) {
         c10::isIntegralType(c10::typeMetaToScalarType(save.layout->dtype), /*includeBool=*/true);
     const double size = is_exact ? static_cast<double>(values.changed) / values.compared : values.relative;
     if (!save.meaningful) {
-      return {Verdict::Unclear};
+      return {Match::Unclear};
     }
-    if (size > (after_rounding ? kAfterRounding : is_exact ? 0 : save.checkpoint->rounding)) {
-      return {Verdict::Differs, "values", values};
+    const double flipped = save.saved.device_stream.device.is_cpu() ? 0 : kFlippedOnDevice;
+    if (size > (after_rounding ? kAfterRounding : is_exact ? flipped : save.checkpoint->rounding)) {
+      return {Match::Differs, "values", values};
     }
     after_rounding = true;
   }
   if (took_other_path(save)) {
     tracker.checks().note_harmless_path(path_key(save));
   }
-  return {values.state == ValuesState::Changed ? Verdict::Unclear : Verdict::Same};
+  return {values.state == ValuesState::Changed ? Match::Unclear : Match::Same};
 }
 
 // Needs the checkpoint's mutex.
-void describe(Evidence& evidence, const CheckpointedSave& save, const Verdict& verdict) {
+void describe(Evidence& evidence, const CheckpointedSave& save, const Match& match) {
   evidence.saved = save.saved;
   evidence.add_flag("hooked");
   evidence.add_flag("recomputed");
-  evidence.add_text("differs", verdict.what);
-  evidence.values = verdict.values;
+  evidence.add_text("differs", match.what);
+  evidence.values = match.values;
   if (save.recomputed) {
     evidence.add_moment("twin", save.recomputed->saved);
     save.recomputed->layout ? evidence.add_json("twin_shape", shape_json(*save.recomputed->layout)) : void();
@@ -112,41 +115,48 @@ void describe(Evidence& evidence, const CheckpointedSave& save, const Verdict& v
   }
 }
 
-// Goes through the saves in the order of the forward, up to `last` or else all. Returns the verdict on the
+// Goes through the saves in the order of the forward, up to `last` or else all. Returns the match on the
 // last that it met, and describes the first that differs. Needs the checkpoint's mutex.
-Verdict judge_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, const CheckpointedSave* last,
+Match compare_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, const CheckpointedSave* last,
                     Evidence& evidence) {
-  Verdict verdict;
-  bool after_rounding = false;
+  Match match;
+  bool after_rounding = false, after_change = false;
   for (const auto& save : saves) {
     if (save && save->recomputed) {
-      verdict = judge(*save, after_rounding);
-      if (verdict.result == Verdict::Differs && !evidence.facts.contains("differs")) {
-        describe(evidence, *save, verdict);
+      match = compare_runs(*save, after_rounding);
+      if (match.result == Match::Differs && !evidence.facts.contains("differs")) {
+        describe(evidence, *save, match);
+        evidence.add_flag("unexplained", !after_change);
       }
+      after_change |= save->is_overwritten;
       if (save.get() == last) {
         break;
       }
     }
   }
-  return verdict;
+  return match;
 }
 
 // A difference matters only once backward uses it, since a branch that is only logged may well read any
 // state.
-void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save) {
+void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const Outcome& outcome) {
   Checkpoint& checkpoint = *save.checkpoint;
   const auto saves = checkpoint.live_saves();
   std::unique_lock lock(checkpoint.mutex);
   if (checkpoint.reported || !save.recomputed) {
     return;
   }
-  const Verdict verdict = judge_up_to(saves, &save, evidence);
-  checkpoint.reported = verdict.result == Verdict::Differs;
+  const Match match = compare_up_to(saves, &save, evidence);
+  const bool is_cleared = outcome.verdict == Verdict::Harmless || outcome.verdict == Verdict::Undecided;
+  checkpoint.reported = match.result == Match::Differs && !is_cleared;
   lock.unlock();
-  if (verdict.result == Verdict::Differs) {
-    record_evidence(evidence);
-  } else if (verdict.result == Verdict::Unclear) {
+  if (match.result == Match::Differs) {
+    // The evidence is of the first save that differs, and the experiment was made on this one.
+    outcome.subject && !outcome.is_complete && save.saved.site
+        ? tracker.values().audits.ask_for_whole(*save.saved.site)
+        : void();
+    tracker.checks().record_change(evidence, outcome);
+  } else if (match.result == Match::Unclear) {
     note_blind_spot(BlindSpot::Recomputation, save.saved.site.get(), evidence.steps);
   }
 }
@@ -160,8 +170,8 @@ void Checks::note_harmless_path(uint64_t key) {
   }
 }
 
-void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSave>& save,
-                      const at::Tensor& result) {
+void check_recomputed(ThreadState& thread, const SavedVariable& saved,
+                      const std::shared_ptr<CheckpointedSave>& save, const at::Tensor& result) {
   const auto parts = plain_parts(result);
   std::unique_lock lock(save->checkpoint->mutex);
   // What backward gets proves that the recomputed saves were counted as PyTorch counts them.
@@ -169,22 +179,97 @@ void check_recomputed(ThreadState& thread, const std::shared_ptr<CheckpointedSav
       plain_storage(*parts.front().unsafeGetTensorImpl()) != save->recomputed->storage.address()) {
     return;
   }
+  const at::Tensor& values = parts.front();
+  const TensorLayout layout(*values.unsafeGetTensorImpl());
+  if (save->is_filled_later && save->sample && !is_same_memory(*save)) {
+    save->recomputed->comparison = save->sample->compare(layout, values.storage());
+  }
   const Comparison comparison = save->recomputed->comparison;
-  bool unused = false;
-  if (!comparison.difference && judge(*save, unused).result == Verdict::Same) {
+  const c10::Device device = values.device();
+  const bool is_at_hand = device.is_cpu() || !comparison.difference;
+  bool after_rounding = false;
+  const Match match = is_at_hand ? compare_runs(*save, after_rounding) : Match{Match::Unclear};
+  if (match.result == Match::Same) {
     return;
   }
+  const bool is_certain = match.result == Match::Differs && comparison.difference && !has_other_shape(*save);
+  const Past past = comparison.difference && save->sample ? Sample::past_of(save->sample, layout) : Past();
   lock.unlock();
   Evidence evidence("recompute_mismatch", thread);
-  if (const c10::Device device = parts.front().device(); device.is_cpu() || !comparison.difference) {
-    return conclude_recomputed(evidence, *save);
-  } else {
-    // The saves before this one are released before the answer comes, and may hold the first difference.
-    const auto kept = save->checkpoint->live_saves();
-    tracker.values().when_ready(
-        device, evidence.steps, [=] { return comparison.is_ready(); },
-        [evidence, save, kept]() mutable { conclude_recomputed(evidence, *save); });
+  // The saves before this one are released before a device answers, and may hold the first difference.
+  const auto kept = save->checkpoint->live_saves();
+  auto conclude = [=](const PendingOutcome& outcome) {
+    auto judge = [=, evidence = evidence, kept = kept]() mutable {
+      const Outcome found = outcome.wait();
+      conclude_recomputed(evidence, *save, found);
+      if (comparison.claim) {
+        tracker.values().budget.note(*comparison.claim, found.verdict == Verdict::Harmful
+                                                            ? Budget::Outcome::Changed
+                                                            : Budget::Outcome::Restored);
+      }
+    };
+    is_at_hand
+        ? judge()
+        : tracker.values().when_ready(
+              device, evidence.steps, [=] { return comparison.is_ready() && outcome.is_ready(); }, judge);
+  };
+  if ((is_certain || !is_at_hand) && values.is_same(result)) {
+    return investigate(thread, {&saved, result, save->saved.site.get(), past, is_certain, /*is_likely=*/false,
+                                false, conclude});
   }
+  conclude({});
+}
+
+void check_recomputed_output(ThreadState& thread,
+                             const std::vector<std::shared_ptr<CheckpointedSave>>& outputs,
+                             const at::Tensor& recomputed, const std::shared_ptr<ObjectInfo>& function) {
+  const auto parts = plain_parts(recomputed);
+  if (parts.empty()) {
+    return;
+  }
+  std::vector<std::shared_ptr<CheckpointedSave>> candidates;
+  for (const auto& output : outputs) {
+    // A record of its own for each comparison, since the next root may have the same gradient.
+    const auto checkpoint = std::make_shared<Checkpoint>();
+    checkpoint->rounding = output->checkpoint->rounding;
+    const auto candidate = add_to_checkpoint(checkpoint, output->saved, {}, output->sample, true);
+    std::tie(candidate->layout, candidate->storage, candidate->name) =
+        std::tie(output->layout, output->storage, output->name);
+    Recomputation(thread, checkpoint).add(recomputed, nullptr);
+    // With another shape, the gradient is a slice of the one that came, and the Function recomputes in
+    // chunks.
+    has_other_shape(*candidate) ? void() : candidates.push_back(candidate);
+  }
+  Evidence evidence("recompute_mismatch", thread);
+  auto judge = [=, site = outputs.front()->saved.site]() mutable {
+    bool is_unclear = false;
+    for (const auto& candidate : candidates) {
+      bool after_rounding = false;
+      const Match match = compare_runs(*candidate, after_rounding);
+      if (match.result == Match::Same || after_rounding) {
+        function && candidate->recomputed->comparison.state != Comparison::State::Untouched
+            ? void(function->function.repeats_forward = true)
+            : void();
+      }
+      if (match.result == Match::Same) {
+        return;
+      }
+      is_unclear |= match.result == Match::Unclear;
+      match.result == Match::Differs ? describe(evidence, *candidate, match) : void();
+    }
+    if (candidates.empty() || (function && !function->function.repeats_forward)) {
+      note_blind_spot(BlindSpot::NestedBackward, site.get(), evidence.steps);
+    } else if (is_unclear) {
+      note_blind_spot(BlindSpot::Recomputation, site.get(), evidence.steps);
+    } else {
+      record_evidence(evidence);
+    }
+  };
+  auto is_ready = [=] {
+    return std::ranges::all_of(candidates,
+                               [](const auto& each) { return each->recomputed->comparison.is_ready(); });
+  };
+  tracker.values().when_ready(parts.front().device(), evidence.steps, is_ready, judge);
 }
 
 void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, size_t recomputed_saves) {
@@ -198,7 +283,7 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
   // reported, which PyTorch would have refused next.
   for (size_t index = 0; index < saves.size() && !evidence.facts.contains("differs"); ++index) {
     if (const auto& save = saves[index]; save && save->recomputed && has_other_shape(*save)) {
-      describe(evidence, *save, {Verdict::Differs, "shape"});
+      describe(evidence, *save, {Match::Differs, "shape"});
     }
   }
   if (refused && !evidence.facts.contains("differs") && recomputed_saves != saves.size()) {
@@ -213,7 +298,7 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
       }
     }
     if (parting) {
-      describe(evidence, *parting, {Verdict::Differs, "count"});
+      describe(evidence, *parting, {Match::Differs, "count"});
     }
   }
   lock.unlock();

@@ -140,6 +140,8 @@ void record_nan(ThreadState& thread, const variable_list& outputs, size_t index,
   record_evidence(evidence);
 }
 
+}  // namespace
+
 void check_for_nan(const variable_list& outputs, const variable_list& inputs) {
   ThreadState& thread = this_thread();
   if (!recording() || !options().nan || thread.pass == nullptr || thread.pass->outcome->nan_seen) {
@@ -169,28 +171,6 @@ void check_for_nan(const variable_list& outputs, const variable_list& inputs) {
       outcome.nan_seen = !outcome.half_precision && outcome.loss_scale <= 1;
       return;
     }
-  }
-}
-
-struct NanHook final : compat::OwnPostHook {
-  variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
-    shielded([&] { check_for_nan(outputs, inputs); });
-    return outputs;
-  }
-};
-
-}  // namespace
-
-void watch_for_nan(Node& node) {
-  // A hook on AccumulateGrad, which returns nothing anyway, would alter whether it steals its gradient.
-  if (node.num_outputs() == 0) {
-    return;
-  }
-  // The hook stays, so that two threads running one node never change its list under each other.
-  const Locked lock;
-  auto& hooks = node.post_hooks();
-  if (std::ranges::none_of(hooks, [](const auto& hook) { return dynamic_cast<NanHook*>(hook.get()); })) {
-    hooks.insert(hooks.begin(), std::make_unique<NanHook>());
   }
 }
 

@@ -8,6 +8,20 @@
 namespace vprof {
 namespace {
 
+constexpr size_t kMostRefusals = 32;
+
+std::vector<int> lines_of_stack(ThreadState& thread) {
+  std::vector<int> lines;
+  const python_calls::Gil gil;
+  for (const python::RawFrame* frame = gil ? top_frame(thread) : nullptr; frame != nullptr;
+       frame = python::caller(frame)) {
+    if (const int offset = python::instruction_offset(frame); offset >= 0) {
+      lines.push_back(PyCode_Addr2Line(reinterpret_cast<PyCodeObject*>(python::executable(frame)), offset));
+    }
+  }
+  return lines;
+}
+
 const char* reason_of(torch::autograd::CreationMeta creation) {
   switch (creation) {
     case torch::autograd::CreationMeta::IN_CUSTOM_FUNCTION:
@@ -30,8 +44,10 @@ void Checks::hold_refusal(const c10::TensorImpl& tensor, const char* reason, con
   if (thread.depth > 0) {
     return;
   }
-  auto refusal = std::make_unique<Refusal>(Refusal{Evidence("forbidden_write", thread), phrase});
-  Evidence& evidence = refusal->evidence;
+  std::list<Refusal> held;
+  Refusal& refusal =
+      held.emplace_back(Refusal{Evidence("forbidden_write", thread), phrase, lines_of_stack(thread)});
+  Evidence& evidence = refusal.evidence;
   evidence.raised = true;
   evidence.add_text("refused", reason);
   evidence.write = {.site = current_site(thread), .thread = thread.number, .time = evidence.read.time};
@@ -44,7 +60,12 @@ void Checks::hold_refusal(const c10::TensorImpl& tensor, const char* reason, con
   name_subject(evidence, /*search=*/false);
   note_blind_spot(BlindSpot::CaughtError, evidence.write.site.get(), evidence.steps);
   const Locked lock;
-  last_refusal_.swap(refusal);
+  refusals_.splice(refusals_.begin(), held);
+  const auto same =
+      std::ranges::find(std::next(refusals_.begin()), refusals_.end(), refusal.lines, &Refusal::lines);
+  if (same != refusals_.end() || refusals_.size() > kMostRefusals) {
+    held.splice(held.end(), refusals_, same != refusals_.end() ? same : std::prev(refusals_.end()));
+  }
 }
 
 void Checks::on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message) {
@@ -60,19 +81,29 @@ void Checks::on_refused_view(const compat::ViewMeta& view) {
                });
 }
 
-void Checks::on_uncaught_error(std::string_view text) {
+// Code that runs while an error is on its way may meet refusals of its own, and catch them.
+bool Checks::on_uncaught_error(std::string_view text, const std::vector<int>& lines) {
+  auto fit = [&](const Refusal& each) {
+    return text.find(each.phrase) == std::string_view::npos
+               ? -1
+               : std::ranges::mismatch(lines, each.lines).in1 - lines.begin();
+  };
+  std::list<Refusal> taken;
   Locked lock;
-  if (!last_refusal_ || text.find(last_refusal_->phrase) == std::string_view::npos) {
-    return;
+  const auto best = std::ranges::max_element(refusals_, {}, fit);
+  if (best == refusals_.end() || fit(*best) < 0) {
+    return false;
   }
-  const auto refusal = std::move(last_refusal_);
-  Evidence& evidence = refusal->evidence;
+  // The same error may be reported again further out, and must not then be matched with another.
+  taken.swap(refusals_);
+  Evidence& evidence = best->evidence;
   for (const auto& [trace, step] : evidence.steps) {
     withdraw_blind_spot(lock, *trace, BlindSpot::CaughtError);
     trace->counters().failed = trace->elapsed(evidence.write.time);
   }
   lock.unlock();
   record_evidence(evidence);
+  return true;
 }
 
 }  // namespace vprof

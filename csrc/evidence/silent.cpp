@@ -4,7 +4,6 @@
 namespace vprof {
 namespace {
 
-using Outcome = Budget::Outcome;
 using State = Comparison::State;
 
 // A reversible layer frees its input and refills it from its output, with the rounding of all later layers.
@@ -24,9 +23,17 @@ struct Suspect {
   bool can_be_watched = false;
   std::optional<Moment> refill;
   SearchResult found;
+  bool is_on_context = false;
 
   bool compared() const { return comparison.state >= State::Equal; }
   bool waits() const { return comparison.difference || sample.difference || fingerprint_differs; }
+  // Waits for the device.
+  bool has_changed() const {
+    return (comparison.difference && comparison.result().values.changed != 0) ||
+           (sample.difference && sample.result().values.changed != 0) ||
+           (fingerprint_differs && *fingerprint_differs->wait<bool>());
+  }
+  bool is_unchecked() const { return comparison.state != State::Untouched && !comparison.covered; }
   bool ready() const {
     return comparison.is_ready() && sample.is_ready() &&
            (!fingerprint_differs || fingerprint_differs->ready());
@@ -61,11 +68,6 @@ std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces)
   Difference difference = suspect.compared() ? comparison.result() : Difference{};
   Values& values = difference.values;
   const bool changed = values.state == ValuesState::Changed;
-  if (comparison.claim) {
-    tracker.values().budget.note(*comparison.claim, changed                         ? Outcome::Changed
-                                                    : comparison.writers.size() > 1 ? Outcome::Restored
-                                                                                    : Outcome::Harmless);
-  }
   // A fingerprint dates from the save itself and covers every element, so where there is one it decides.
   if (suspect.fingerprint_differs && !*suspect.fingerprint_differs->wait<bool>()) {
     return std::nullopt;
@@ -84,7 +86,7 @@ std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces)
   if (suspect.fingerprint_differs && !changed) {
     return Change{{{.state = ValuesState::Changed}}};
   }
-  if (changed || (comparison.state != State::Untouched && !comparison.covered)) {
+  if (changed || suspect.is_unchecked()) {
     note_blind_spot(BlindSpot::CopyBudget, suspect.site.get(), traces);
   }
   return std::nullopt;
@@ -110,7 +112,7 @@ void blame_unseen_writer(Evidence& evidence, const Suspect& suspect) {
   }
 }
 
-void record_change(Evidence& evidence, const Suspect& suspect, const Change& change) {
+void blame(Evidence& evidence, const Suspect& suspect, const Change& change) {
   const Comparison& comparison = suspect.comparison;
   evidence.values = change.values;
   evidence.add_flag("sampled", change.sampled);
@@ -123,23 +125,77 @@ void record_change(Evidence& evidence, const Suspect& suspect, const Change& cha
   } else {
     blame_unseen_writer(evidence, suspect);
   }
-  record_evidence(evidence);
 }
 
-void compare_snapshot(Suspect& suspect, OverwriteHistory& history, const at::Tensor& result, bool in_place,
-                      bool may_have_moved, bool replayed, uint32_t pass) {
-  if (in_place) {
-    const TensorLayout layout(*result.unsafeGetTensorImpl());
-    suspect.comparison = history.compare(result.storage(), may_have_moved ? &layout : nullptr, pass);
-  } else if (replayed) {
-    suspect.comparison = history.compare_recomputed(*result.unsafeGetTensorImpl());
-  } else {
-    history.note(Outcome::Unused);
+bool is_inside_function(const Site* site) {
+  return site &&
+         std::ranges::any_of(site->frames, [](const auto& frame) { return frame->flags & kAppliesFunction; });
+}
+
+// Tells the budget what its copies were good for. One that shows a harmless change is as futile as one that
+// shows values which were put back.
+void report_to_budget(const Suspect& suspect, bool is_harmless) {
+  for (const Comparison* each : {&suspect.comparison, &suspect.sample}) {
+    if (each->claim) {
+      const bool changed = each->result().values.changed != 0;
+      tracker.values().budget.note(*each->claim, changed && !is_harmless ? Budget::Outcome::Changed
+                                                 : changed || each->writers.size() > 1
+                                                     ? Budget::Outcome::Restored
+                                                     : Budget::Outcome::Harmless);
+    }
   }
-  if (suspect.comparison.state == State::Unchecked) {
-    history.note(Outcome::Unchecked);
-    suspect.comparison.writes = history.writes();
+}
+
+// Waits for the device.
+void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
+  bool is_harmless = outcome.verdict == Verdict::Harmless;
+  // What a node has not read needs no copy to clear it.
+  const auto change =
+      is_harmless && !suspect.has_changed() ? std::nullopt : conclude(suspect, evidence.steps);
+  if (change && !is_harmless) {
+    blame(evidence, suspect, *change);
   }
+  // Functions keep one tensor on `ctx` to pass something on from one backward to the next, or as the state of
+  // a raw kernel.
+  const Moment& write = evidence.write;
+  const bool is_unseen = !write.site || (evidence.facts.contains("traced") &&
+                                         (write.in_backward || is_inside_function(write.site.get())));
+  if (change && suspect.is_on_context && !is_harmless && is_unseen) {
+    note_blind_spot(BlindSpot::ContextTensor, suspect.site.get(), evidence.steps, write.site.get());
+  } else if (change && suspect.is_on_context && write.in_backward) {
+    is_harmless = true;
+  } else if (change) {
+    tracker.checks().record_change(evidence, outcome);
+  }
+  report_to_budget(suspect, is_harmless);
+}
+
+void judge_when_ready(Evidence evidence, const Suspect& suspect, c10::Device device,
+                      const PendingOutcome& outcome) {
+  if (!suspect.waits()) {
+    return judge(evidence, suspect, outcome.wait());
+  }
+  tracker.values().when_ready(
+      device, evidence.steps, [=] { return suspect.ready() && outcome.is_ready(); },
+      [=]() mutable { judge(evidence, suspect, outcome.wait()); });
+}
+
+Past compare_snapshot(Suspect& suspect, const std::shared_ptr<OverwriteHistory>& history,
+                      const at::Tensor& result, bool in_place, bool may_have_moved, bool replayed,
+                      uint32_t pass) {
+  if (!in_place && !replayed) {
+    return history->note(Budget::Outcome::Unused), Past();
+  }
+  const TensorLayout layout(*result.unsafeGetTensorImpl());
+  const TensorLayout* where = may_have_moved || !in_place ? &layout : nullptr;
+  Comparison& comparison = suspect.comparison;
+  comparison = in_place ? history->compare(result.storage(), where, pass)
+                        : history->compare_recomputed(*result.unsafeGetTensorImpl());
+  if (comparison.state == State::Unchecked) {
+    history->note(Budget::Outcome::Unchecked);
+    comparison.writes = history->writes();
+  }
+  return comparison.difference ? OverwriteHistory::past_of(history, where, comparison.covered) : Past();
 }
 
 void compare_fingerprint(Suspect& suspect, const SaveExtras& extras, const c10::Storage& storage) {
@@ -155,11 +211,9 @@ void compare_fingerprint(Suspect& suspect, const SaveExtras& extras, const c10::
   }
 }
 
-}  // namespace
-
-void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
-                             const at::Tensor& result, const std::function<void(Evidence&)>& amend,
-                             const Repair& repair) {
+void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save, const at::Tensor& result,
+                     const std::function<void(Evidence&)>& amend, const Repair& repair,
+                     std::optional<bool> is_array_on_context) {
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   const uint32_t pass = thread.pass ? thread.pass->id : 0;
   Locked lock;
@@ -183,15 +237,19 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   suspect.refill = extras.refill;
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
   suspect.can_be_watched = suspect.site && same_storage && !displaced;
-  if (history) {
-    compare_snapshot(suspect, *history, result, in_place, !save.hooked && !extras.watch_history, replayed,
-                     pass);
-  }
+  suspect.is_on_context = is_array_on_context.has_value();
+  Past past = history ? compare_snapshot(suspect, history, result, in_place,
+                                         !save.hooked && !extras.watch_history, replayed, pass)
+                      : Past();
   // A node that fetches a save twice may have used it as scratch memory in between.
   if (extras.sample && in_place && (pass == 0 || save.read_by != pass)) {
     const TensorLayout layout = save.hooked ? save.layout : TensorLayout(*result.unsafeGetTensorImpl());
     suspect.sample = extras.sample->compare(layout, result.storage());
     suspect.in_flight = extras.sample->in_flight && !displaced;
+    if (suspect.sample.difference && !past.is_whole) {
+      const Past sampled = Sample::past_of(extras.sample, layout);
+      past = sampled.is_whole || !past.put_back ? sampled : past;
+    }
   }
   if (extras.searched) {
     suspect.found = tracker.values().writer_search.conclude(thread, extras.searched);
@@ -218,10 +276,13 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
 
   // Where the answer is at hand and says that all is well, the evidence need not even be gathered.
   const c10::Device device = result.device();
-  const bool at_hand = device.is_cpu() || !suspect.waits();
-  const auto change = at_hand ? conclude(suspect, tracker.traces().current_steps(thread)) : std::nullopt;
-  if (at_hand && !change) {
-    return;
+  const bool is_certain = device.is_cpu() && suspect.has_changed();
+  const bool has_experiment = (saved || suspect.is_on_context) && !repair.held;
+  const bool may_be_unread =
+      suspect.is_unchecked() && has_experiment && thread.experiment && thread.experiment->watches();
+  if ((device.is_cpu() || !suspect.waits()) && !is_certain && !may_be_unread) {
+    conclude(suspect, tracker.traces().current_steps(thread));
+    return report_to_budget(suspect, false);
   }
   Evidence evidence("silent", thread);
   evidence.set_tensor(&save, result);
@@ -238,21 +299,58 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   if (amend) {
     amend(evidence);
   }
-  if (at_hand) {
-    return record_change(evidence, suspect, *change);
-  }
-  // The model may have died by the time of the answer, so the name is looked up now. A search is too slow to
-  // spend on what is probably healthy: a save that no write has touched, or one whose like has been found
-  // equal.
+  // The model may have died by the time of a device's answer, so the name is looked up now. A search is too
+  // slow to spend on what is probably healthy: a save that no write has touched, or one whose like was
+  // harmless.
   const auto& claim = suspect.comparison.claim;
-  name_subject(evidence, !evidence.subject->name && claim && !claim->was_harmless);
-  tracker.values().when_ready(
-      device, evidence.steps, [=] { return suspect.ready(); },
-      [=]() mutable {
-        if (const auto late = conclude(suspect, evidence.steps)) {
-          record_change(evidence, suspect, *late);
-        }
-      });
+  const bool is_likely = claim && !claim->was_harmless;
+  device.is_cpu() ? void() : name_subject(evidence, !evidence.subject->name && is_likely);
+  // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
+  // these may still be wrong.
+  const bool is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
+  auto conclude = [=](PendingOutcome outcome) {
+    outcome.wait = [is_recomputed_from, wait = outcome.wait] {
+      Outcome found = wait();
+      found.verdict =
+          is_recomputed_from && found.verdict == Verdict::Harmless ? Verdict::Undecided : found.verdict;
+      return found;
+    };
+    judge_when_ready(evidence, suspect, device, outcome);
+  };
+  if (repair.values.defined()) {
+    const at::Tensor old = repair.values;
+    past = {TensorLayout(*result.unsafeGetTensorImpl()), false, true, [old](const at::Tensor& copy) {
+              const TensorLayout to(*copy.unsafeGetTensorImpl()), from(*old.unsafeGetTensorImpl());
+              to.arranged_like(to)
+                  ->view(copy.storage())
+                  .copy_(from.arranged_like(to).value().view(old.storage()));
+            }};
+  }
+  if (!has_experiment || (repair.values.defined() && thread.experiment && thread.experiment->watches())) {
+    return conclude({});
+  }
+  investigate(thread, {saved, result, save.site, past, is_certain, is_likely,
+                       is_array_on_context.value_or(false), conclude});
+}
+
+}  // namespace
+
+void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
+                             const at::Tensor& result, const std::function<void(Evidence&)>& amend,
+                             const Repair& repair) {
+  check_values_of(thread, saved, save, result, amend, repair, std::nullopt);
+}
+
+void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute, bool is_array) {
+  const auto [pin, layout] = (Locked(), std::pair(save.pin, save.layout));
+  const c10::Storage storage = pin.lock();
+  auto amend = [&](Evidence& evidence) {
+    evidence.add_flag("stashed");
+    evidence.add_text("attribute", attribute);
+  };
+  if (const at::Tensor values = storage ? layout.view(storage) : at::Tensor(); values.defined()) {
+    check_values_of(thread, nullptr, save, values, amend, {}, is_array);
+  }
 }
 
 void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison& comparison) {
@@ -261,19 +359,12 @@ void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison&
   suspect.site = save.moment().site;
   suspect.layout = save.layout;
   if (comparison.state == State::Unchecked) {
-    history_of(save)->note(Outcome::Unchecked);
+    history_of(save)->note(Budget::Outcome::Unchecked);
   }
   Evidence evidence("silent", thread);
   evidence.set_tensor(&save, {});
   evidence.set_node(*thread.node, nullptr);
-  auto judge = [=]() mutable {
-    if (const auto change = conclude(suspect, evidence.steps)) {
-      record_change(evidence, suspect, *change);
-    }
-  };
-  suspect.ready() ? judge()
-                  : tracker.values().when_ready(
-                        save.device_stream.device, evidence.steps, [=] { return suspect.ready(); }, judge);
+  judge_when_ready(evidence, suspect, save.device_stream.device, {});
 }
 
 }  // namespace vprof

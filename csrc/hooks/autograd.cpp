@@ -2,6 +2,7 @@
 // calls the original. Only the original may throw, so all of our work runs inside shielded(). The
 // exception is Checks::report_evidence, which raises where the program has asked for that.
 #include <c10/core/StreamGuard.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -50,6 +51,9 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     compat::listing->push_back(self);
     return {};
   }
+  if (thread.experiment != nullptr && thread.experiment->is_replaying()) {
+    return thread.experiment->substitute(*self);
+  }
   Save* save = tracker.saves().save_of(*self);
   at::Tensor repaired;
   shielded([&] { repaired = before_read(thread, *self, save, saved_for); });
@@ -80,7 +84,9 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
 }
 
 at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr saved_for) {
-  if (recording() && !compat::saved_nothing(*self)) {
+  // Another thread may stop the recording during a replay.
+  if ((recording() || tracker.experiments.load(std::memory_order_relaxed) != 0) &&
+      !compat::saved_nothing(*self)) {
     ThreadState& thread = this_thread();
     bool plain = false;
     shielded(
@@ -187,6 +193,18 @@ void resize_other_storage(const c10::Storage& storage, const c10::SymInt& size) 
   original<resize_other_storage>(storage, size);
 }
 
+// A library's binding takes each tensor through this, before its kernel reads the memory. Torch's own
+// bindings call operators, which are seen.
+bool cast_tensor(void* self, PyObject* object, bool convert) {
+  if (tracker.experiments.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    Dl_info caller{}, torch{};
+    dladdr(__builtin_return_address(0), &caller);
+    dladdr(reinterpret_cast<void*>(original<cast_tensor>), &torch);
+    caller.dli_fbase != torch.dli_fbase ? on_address_taken(object) : void();
+  }
+  return original<cast_tensor>(self, object, convert);
+}
+
 // The types of the node and of the parameters after it vary between releases.
 template <typename Function>
 struct WrapOutputs;
@@ -254,8 +272,9 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
     run(thread, tracker.traces().borrow_pass(*task).get(), self, task, node, rest...);
   }
 
-  [[gnu::noinline]] static void run_python(ThreadState& thread, Engine* self, Task task, Node* node,
-                                           Rest... rest) {
+  // For a node that runs Python, or that may need an experiment or a look at its results.
+  [[gnu::noinline]] static void run_closely(ThreadState& thread, Engine* self, Task task, Node* node,
+                                            Rest... rest) {
     const compat::InputBuffer& inputs = std::get<0>(std::tie(rest...));
     // The engine selects the node's stream only inside the call, and our kernels before and after need it
     // too.
@@ -264,8 +283,16 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
              compat::device_of(*gradient.unsafeGetTensorImpl()) == c10::Device(c10::kCPU);
     });
     const c10::OptionalStreamGuard stream(is_on_cpu ? std::nullopt : node->stream());
+    std::optional<Experiment> experiment;
     std::optional<PythonNodeRun> run;
-    shielded([&] { thread.python = &run.emplace(thread, *self, *task, inputs.buffer); });
+    shielded([&] {
+      const bool is_python = runs_python(*node);
+      if (node->num_outputs() != 0) {
+        is_python || tracker.copies != 0 ? void(experiment.emplace(thread, inputs.buffer)) : void();
+        prepare_node(thread);
+      }
+      thread.python = is_python ? &run.emplace(thread, *self, *task, inputs.buffer) : nullptr;
+    });
     const auto forget = c10::make_scope_exit([&] { thread.python = nullptr, thread.checkpoint = nullptr; });
     original<call>(self, task, node, rest...);
     shielded([&] { run ? run->finish() : void(); });
@@ -273,12 +300,11 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
 
   static void run(ThreadState& thread, Pass* pass, Engine* self, Task task, Node* node, Rest... rest) {
     const NodeScope scope(thread, pass, *task, node);
-    if (options().nan) [[unlikely]] {
-      shielded([&] { watch_for_nan(*node); });
-    }
     try {
-      if (runs_python(*node) && pass != nullptr) [[unlikely]] {
-        run_python(thread, self, task, node, rest...);
+      const bool is_plain =
+          !runs_python(*node) && !options().nan && tracker.copies.load(std::memory_order_relaxed) == 0;
+      if (!is_plain && pass != nullptr) [[unlikely]] {
+        run_closely(thread, self, task, node, rest...);
       } else {
         original<call>(self, task, node, rest...);
       }
@@ -345,6 +371,7 @@ void hook_autograd() {
       redirect<is_leaf>(symbols::kIsLeaf, false),
       redirect<fail_check>(symbols::kCheckFail, false),
       redirect<check_view>(symbols::kViewOnRebase, false),
+      redirect<cast_tensor>(symbols::kCastTensor, false),
       redirect<set_data>(symbols::kSetData),
       redirect<resize_storage<c10::kCPU>>(symbols::kResizeBytesCpu),
       redirect<resize_storage<c10::kCUDA>>(symbols::kResizeBytesCuda, false),

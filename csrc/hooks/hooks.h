@@ -1,6 +1,8 @@
-// The recorder's ways into torch. Both are installed once and stay: removing them under running threads
+// The recorder's ways into torch. They are installed once and stay: removing them under running threads
 // crashes.
 #pragma once
+
+#include <Python.h>
 
 namespace vprof {
 
@@ -11,5 +13,11 @@ void hook_autograd();
 // Registers a kernel that runs before each operator that writes, also for those that are defined later. Needs
 // the GIL.
 void hook_dispatcher();
+
+// Wraps the functions by which Python code reaches a tensor's memory without an operator. Call once, with the
+// GIL.
+void hook_addresses();
+// Tells a watch of this thread's, if the object is a tensor. Needs the GIL.
+void on_address_taken(PyObject* object);
 
 }  // namespace vprof

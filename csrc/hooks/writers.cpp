@@ -80,6 +80,9 @@ Writer* Writer::describe(const c10::OperatorHandle& handle) {
     if (batch_norm && argument == "training" && !handle.schema().overload_name().ends_with("out")) {
       writer->training_ = index;
     }
+    if (collective && argument == "async_op") {
+      writer->is_async_ = index;
+    }
     if ((quirks & kSourceOnlyReads) && argument == "root_rank") {
       writer->source_ = index;
     }
@@ -108,6 +111,7 @@ void Writer::add_targets(Write& write, c10::ArrayRef<c10::IValue> arguments,
       std::ranges::any_of(arguments, [](const c10::IValue& argument) {
         return argument.isTensor() && argument.toTensor().defined() && argument.toTensor().requires_grad();
       });
+  write.is_awaited = is_async_ && !arguments[*is_async_].toBool();
   Selection selection;
   if (selector_ != nullptr) {
     selection = [&](const at::Tensor& mask) { selector_(mask, arguments); };

@@ -29,6 +29,7 @@ class Writer {
   bool writes_own_saves_ = false;
   std::optional<size_t> training_;  // nothing is written where this argument is false
   std::optional<size_t> source_;    // or where it is this process's rank
+  std::optional<size_t> is_async_;  // a collective's flag, which older releases lack
 };
 
 }  // namespace vprof

@@ -76,6 +76,7 @@ class TensorNames {
 class ModelSearch {
  public:
   void set_types(PyObject* module_type, PyObject* parameter_type);
+  bool is_module(PyObject* object) const { return PyObject_TypeCheck(object, module_class_); }
   void renew_budget();  // for a new trace
 
   // For parameters that no running module has led to: a program may call none, and a reentrant checkpoint's

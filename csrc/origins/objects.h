@@ -10,19 +10,13 @@
 
 namespace vprof {
 
-// What the source of a custom Function tells about it. recording/functions.py reads that, once for each
-// class.
+// What has been seen of a custom Function's class.
 struct FunctionFacts {
-  // Its backward calls again what its forward returned the result of, as a reentrant checkpoint does.
-  bool repeats_forward = false;
-  // An attribute of `ctx` whose values backward uses, provided that these inputs need a gradient.
-  struct Read {
-    std::string attribute;
-    std::vector<size_t> needed_inputs;
-  };
-  std::vector<Read> values_read;
-  std::vector<std::string> maybe_read;
-  std::atomic<bool> nests_passes{false};  // its backward has been seen to call the engine
+  std::atomic<bool> has_run_backward{false};
+  std::atomic<bool> nests_passes{false};  // its backward has called the engine
+  // What it differentiated there was once equal to what its forward had returned, so it is a reentrant
+  // checkpoint. A reversible layer, an adjoint solver and a surrogate gradient differentiate something else.
+  std::atomic<bool> repeats_forward{false};
 };
 
 // Of a code object, a module or a class.
@@ -34,7 +28,7 @@ struct ObjectInfo {
   bool has_run = false;                                   // as the outermost module
   std::optional<std::vector<std::string>> inner_tensors;  // of a tensor subclass; see plain_parts
   bool has_other_tensors = false;
-  std::shared_ptr<FunctionFacts> function;  // of the class of a Function's `ctx`
+  FunctionFacts function;  // of the class of a Function's `ctx`
 };
 
 class Objects {
@@ -72,8 +66,20 @@ class Objects {
   std::unordered_map<const PyObject*, std::shared_ptr<void>> records_;
 };
 
-// Needs the GIL. Null for a class that is new, unless asked to `learn` about it.
-std::shared_ptr<FunctionFacts> facts_of_function(PyObject* context, bool learn);
+// What a Function keeps on `ctx`, or in the containers, objects and closures that it keeps there. The walk
+// runs none of the program's code, and stops at classes and at modules of either kind.
+struct KeptOnContext {
+  struct Tensor {
+    std::string attribute;
+    at::Tensor values;
+    bool is_array;  // numpy has the memory, and reads it unseen
+  };
+  std::vector<Tensor> tensors;
+  bool has_callable = false;
+  bool is_complete = true;
+};
+// Needs the GIL. It looks at so many objects at most.
+KeptOnContext walk_context(PyObject* context, size_t most);
 
 // The plain tensors that hold this one's values: itself, or those inside a wrapper such as a DTensor, which
 // has no memory of its own and names them in `__tensor_flatten__`. Empty where they are out of reach. May

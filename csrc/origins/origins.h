@@ -11,9 +11,12 @@ namespace vprof {
 // gloo finishes a collective on a thread of its own, or in Work.wait(). Those writes belong to the call.
 class Collectives {
  public:
-  void note(const c10::TensorImpl& output, const Moment& call);
-  // Whether a collective has written to this storage, and for all we know still does.
-  bool has_written(const c10::StorageImpl* storage);
+  // `is_awaited` says that the caller waits for it at once.
+  void note(const c10::TensorImpl& output, const Moment& call, bool is_awaited);
+  // Whether a collective may still be writing to this storage. We hold no Work, which would keep its tensors
+  // alive, so one that was not awaited is taken to have finished once a whole backward pass has run since.
+  bool is_writing(const c10::StorageImpl* storage);
+  void note_pass(const Locked&, uint64_t began) { last_pass_began_ = std::max(last_pass_began_, began); }
   // On a thread without a stack or in a call of wait(), gives `write` the site and operator of the collective
   // that has this output.
   VPROF_RARE void attribute(const c10::StorageImpl* storage, Moment& write);
@@ -23,9 +26,11 @@ class Collectives {
     WeakStorage output;
     SitePtr site;
     Op* op = nullptr;
+    uint64_t time = 0;  // 0 if it was awaited
   };
 
   Swept<ska::flat_hash_map<const c10::StorageImpl*, Collective>> by_output_;
+  uint64_t last_pass_began_ = 0;  // of those that have ended
 };
 
 struct Origin {
@@ -54,7 +59,7 @@ class ProtectedTensors {
 
  private:
   using CreationMeta = torch::autograd::CreationMeta;
-  static constexpr uint64_t kNoNode = UINT64_MAX;
+  static constexpr uint64_t kNoNode = UINT64_MAX - 1;  // the largest is that of every leaf's node
 
   struct Protected {
     const void* owner = nullptr;  // the leaf itself, or the base of the view; only ever compared

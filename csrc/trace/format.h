@@ -102,6 +102,7 @@ struct Values {
   double largest = -1;
   double relative = -1;
   double magnitude = -1;
+  double effect = -1;  // see evidence/experiment.h
 };
 
 struct Tally {
@@ -111,7 +112,7 @@ struct Tally {
   uint64_t time = 0;
   Values worst;
 };
-static_assert(sizeof(Tally) == 88);
+static_assert(sizeof(Tally) == 96);
 
 struct Event {
   uint64_t time = 0;

@@ -264,9 +264,11 @@ void Trace::add_values(uint64_t key, const Values& values) {
   }
   auto harm = [](const Values& each) { return std::tuple(each.state, each.relative, each.largest); };
   Recorded& recorded = known->second;
+  const double effect = std::max(values.effect, recorded.tally.worst.effect);
   if (harm(values) > harm(recorded.tally.worst)) {
     recorded.tally.worst = values;
   }
+  recorded.tally.worst.effect = effect;
   if (!std::exchange(recorded.dirty, true)) {
     recounted_.push_back(key);
   }

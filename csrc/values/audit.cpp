@@ -19,6 +19,7 @@ bool Audits::publish(const Locked&) const {
 void Audits::reset() {
   const Locked lock;
   schedule_ = {};
+  wanted_whole_.clear();
   publish(lock);
 }
 
@@ -45,11 +46,19 @@ void Audits::end_step() {
   publish(lock);
 }
 
-void Audits::note_path(Site& site) {
+void Audits::note_path(Site& site, uint64_t tensors) {
   const Locked lock;
   site.has_saved = true;
-  if (paths_.size() < kMostPaths && paths_.insert(site.key).second) {
+  if (paths_.size() < kMostPaths && paths_.insert(site.key + tensors).second) {
     // The next step too, for what this one saved before it came here.
+    schedule_.new_path_until = schedule_.step + 2;
+    publish(lock);
+  }
+}
+
+void Audits::ask_for_whole(const Site& site) {
+  const Locked lock;
+  if (wanted_whole_.size() < kMostPaths && wanted_whole_.insert(site.key).second) {
     schedule_.new_path_until = schedule_.step + 2;
     publish(lock);
   }
@@ -61,20 +70,21 @@ bool Audits::is_due() {
   return publish(lock);
 }
 
-std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* site) {
+std::shared_ptr<Sample> Audits::sample(const c10::TensorImpl& tensor, const Site* site) {
   const c10::Device device = compat::storage_of(tensor).device();
   if (!(device.is_cpu() ? options().audit_cpu : options().audit_devices)) {
     note_blind_spot(compat::may_be_capturing(device) ? BlindSpot::GraphCapture : BlindSpot::NotAudited, site);
     return nullptr;
   }
-  return Sample::take(tensor, site);
+  const bool is_whole = site && (Locked(), wanted_whole_.count(site->key) != 0);
+  return is_whole ? Sample::take_whole(tensor, *site) : Sample::take(tensor, site);
 }
 
 void Audits::audit(Save& save, const c10::TensorImpl& tensor) {
   // On the CPU a comparison costs next to nothing, so the samples that a repair needs are audits too.
   const bool audited = is_due() || (repairing() && tensor.is_cpu() && options().audit_cpu);
   const int64_t to_search = tracker.values().writer_search.elements_wanted(save);
-  const auto sample = audited || to_search ? audit_sample(tensor, save.site) : nullptr;
+  const auto sample = audited || to_search ? this->sample(tensor, save.site) : nullptr;
   if (repairing() && !save.is_watched_tensor) {
     tracker.values().repairs.prepare_check(save, tensor, sample != nullptr);
   }

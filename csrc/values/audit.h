@@ -21,9 +21,15 @@ class Audits {
   void end_step();
   void reset();
 
-  // The site saves something for the first time. If no site like it ever has, this step and the next are
-  // audited.
-  VPROF_RARE void note_path(Site& site);
+  // The site saves something for the first time, or a Function keeps this many tensors on `ctx` there. If no
+  // site like it ever has, this step and the next are audited.
+  VPROF_RARE void note_path(Site& site, uint64_t tensors = 0);
+  // A save from this site has changed, and its effect is not known. So the next step is audited, and from
+  // then on the site's samples are whole.
+  void ask_for_whole(const Site& site);
+  // A sample of a plain tensor on an audited step. Null where there is to be none, which is then noted as a
+  // blind spot.
+  std::shared_ptr<Sample> sample(const c10::TensorImpl& tensor, const Site* site);
   // Whether this step is audited. It is not unless tracker.auditing is set.
   bool is_due();
   // Gives the save its sample, if the step is audited or the save's writer is searched for. May take the GIL.
@@ -53,11 +59,8 @@ class Audits {
   uint64_t longest_gap_ = 1021;
   // Sites by their content. A model that is built anew at each step has new Site objects, but no new path.
   ska::flat_hash_set<uint64_t> paths_;
+  ska::flat_hash_set<uint64_t> wanted_whole_;  // by the site's key
   Moment last_update_;
 };
-
-// A sample of a plain tensor on an audited step. Null where there is to be none, which is then noted as a
-// blind spot.
-std::shared_ptr<Sample> audit_sample(const c10::TensorImpl& tensor, const Site* site);
 
 }  // namespace vprof

@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "compat/unpacking.h"
 #include "values/saved_values.h"
 
@@ -7,26 +5,6 @@ namespace vprof {
 namespace {
 
 using torch::autograd::Edge;
-
-TensorLayout at_start(TensorLayout layout) {
-  layout.offset = 0;
-  return layout;
-}
-
-// Without its gaps, or each column of a buffer would take as much as the buffer.
-TensorLayout packed(const TensorLayout& layout) {
-  std::vector<size_t> order(layout.dims.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t dim) { return layout.dims[dim].stride; });
-  TensorLayout dense = at_start(layout);
-  int64_t stride = 1;
-  for (const size_t index : order) {
-    if (auto& dim = dense.dims[index]; dim.stride != 0) {
-      dim.stride = std::exchange(stride, stride * dim.size);
-    }
-  }
-  return dense.bytes().end < at_start(layout).bytes().end ? dense : at_start(layout);
-}
 
 // The lock keeps the SavedVariable from letting go of its tensor. Null under hooks.
 const c10::TensorImpl* tensor_of(const Locked&, const Save& save) {
@@ -83,7 +61,7 @@ void Backup::fill(const c10::Storage& storage, const at::Tensor& sparse) {
     return;
   }
   Budget& budget = tracker.values().budget;
-  const TensorLayout held = packed(saved_);
+  const TensorLayout held = saved_.packed();
   const int64_t bytes = sparse.defined() ? compat::sparse_bytes(sparse) : held.bytes().end;
   try {
     was_capturing_ = compat::may_be_capturing(device);
@@ -117,7 +95,7 @@ bool Backup::equals(const at::Tensor& now) {
 at::Tensor Backup::restore(bool is_last_reader) {
   at::Tensor restored;
   auto hand_out = [&](const at::Tensor& values, const at::Tensor&) {
-    const TensorLayout held = packed(saved_), wanted = at_start(saved_);
+    const TensorLayout held = saved_.packed(), wanted = saved_.at_start();
     restored = values.layout() != at::kStrided    ? values.clone()
                : is_last_reader && held == wanted ? held.view(values.storage())
                                                   : copy_elements(held, values.storage(), wanted);

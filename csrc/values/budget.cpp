@@ -23,7 +23,6 @@ constexpr int64_t kSmallestPart = kMiB;
 
 constexpr int64_t kBytesOfSamples = 12 * kMiB;
 constexpr int64_t kBytesOfSamplesForRepair = 256 * kMiB;
-constexpr int64_t kLargestSample = 4096;  // elements
 constexpr int64_t kSmallestSample = 64;
 
 // A leaked graph has its weights backed up at every step, and never reads them. Beyond this many bytes, a
@@ -199,6 +198,16 @@ bool Budget::grant_pass(Claim& claim, c10::Device device, int64_t elements, bool
       time_for(lock, is_spare && claim.priority != Priority::Faulty ? Priority::Spare : claim.priority);
   spend(lock, claim, granted ? cost : 0);
   return granted;
+}
+
+bool Budget::grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
+  const int64_t needed = bytes + std::min(elements, kSliceElements) * kTemporaryBytesEach;
+  const int64_t room = most_bytes - bytes_held(Use::Snapshot);
+  // The node's results count as well: those of two runs are held at a time.
+  return needed <= room &&
+         (needed < kMiB ||
+          needed + 2 * elements * static_cast<int64_t>(sizeof(float)) <= memory_limit(device)) &&
+         grant_pass(claim, device, kPassesPerCopy * elements, false);
 }
 
 void Budget::charge_pass(Claim& claim, c10::Device device, int64_t elements) {

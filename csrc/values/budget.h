@@ -26,6 +26,8 @@ class Copy;
 // What a copy is for. Each has memory of its own, so that a sample never costs an overwritten save its copy.
 enum class Use { Snapshot, Sample, Backup };
 
+constexpr int64_t kLargestSample = 4096;  // elements
+
 // Lowest first.
 enum class Priority : uint8_t {
   Spare,   // its values were equal, or the result can wait
@@ -68,6 +70,8 @@ class Budget {
   bool grant_pass(Claim& claim, c10::Device device, int64_t elements, bool is_spare);
   // For work that has been done already.
   void charge_pass(Claim& claim, c10::Device device, int64_t elements);
+  // For copies that live only while one node runs, and a few passes over so many elements.
+  bool grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes);
   // Backward has read the save.
   void note(const Claim& claim, Outcome outcome);
 

@@ -59,7 +59,9 @@ Copy::Copy(const at::Tensor& sparse) : use(Use::Backup), device(sparse.device())
 }
 
 void Copy::set_bytes(int64_t bytes) {
-  tracker.values().budget.bytes_held(use) += bytes - bytes_.exchange(bytes);
+  const int64_t before = bytes_.exchange(bytes);
+  tracker.values().budget.bytes_held(use) += bytes - before;
+  tracker.copies += (bytes != 0) - (before != 0);
 }
 
 bool Copy::read(c10::function_ref<void(const at::Tensor&, const at::Tensor&)> work) {

@@ -77,6 +77,16 @@ struct Comparison {
   Difference result() const;
 };
 
+// How to get a tensor's earlier values back.
+struct Past {
+  TensorLayout layout;  // of what was copied, which may be more than the tensor
+  bool needs_strides = false;
+  bool is_whole = false;  // every element that has changed is put back
+  // Writes them over a copy of the present ones, under an Unobserved. Null where there are none. It throws
+  // where they have been evicted.
+  std::function<void(const at::Tensor&)> put_back = nullptr;
+};
+
 // A few thousand of a tensor's values. Its cost does not depend on the tensor's size. Values rather than a
 // hash give the size of a change, and so tell a fault from rounding.
 class Sample : public Copy {
@@ -84,6 +94,8 @@ class Sample : public Copy {
   // Null where the budget refuses it or the values cannot be read now. A refusal is noted as a blind spot.
   static std::shared_ptr<Sample> take(const c10::TensorImpl& tensor, const Site* site,
                                       int64_t most = INT64_MAX);
+  // The same with all the values, if the budget grants that as it does a snapshot.
+  static std::shared_ptr<Sample> take_whole(const c10::TensorImpl& tensor, const Site& site);
   Sample(Use use, const TensorLayout& whole, const TensorLayout& part, const c10::Storage& storage,
          bool in_flight)
       : Copy(use, part, storage), in_flight(in_flight), whole_(whole) {}
@@ -93,14 +105,20 @@ class Sample : public Copy {
   // Whether the bits have changed where they were taken from. This waits for a device.
   bool differs(const c10::Storage& storage);
 
+  // For a tensor that compare() can compare.
+  static Past past_of(const std::shared_ptr<Sample>& sample, const TensorLayout& layout);
+
   // A collective or a download may still have been filling the tensor, so the sample may hold what was there
   // before.
   const bool in_flight;
 
  private:
+  static std::shared_ptr<Sample> take(Use use, const c10::TensorImpl& tensor, const Site* site,
+                                      c10::function_ref<int64_t()> grant);
   bool can_read(const TensorLayout& part, const c10::Storage& storage) const;
 
   const TensorLayout whole_;
+  std::optional<Budget::Claim> claim_;  // of a whole one
 };
 
 // A hash of all the values, which shows any change that no hook saw. It is a tensor on their device, and is

@@ -1,4 +1,5 @@
 #include <ATen/Dispatch.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
@@ -109,6 +110,14 @@ void DifferenceSum::add(const at::Tensor& now, const at::Tensor& copy, const at:
   const at::Tensor change = widened(now).sub(widened(copy)).abs().to(real_).masked_fill_(same, 0);
   largest_ = largest_.maximum(change.max());
   change_norm_ = change_norm_.hypot(at::linalg_vector_norm(change));
+}
+
+void DifferenceSum::add_all(const at::Tensor& now, const at::Tensor& copy) {
+  for_each_slice(
+      [&](const at::Tensor& one, const at::Tensor& other) {
+        add(one, other, at::full(one.sizes(), kUnknownWriter, one.options().dtype(at::kByte)));
+      },
+      now, copy);
 }
 
 void DifferenceSum::add_unchanged(const at::Tensor& values) {

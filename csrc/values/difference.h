@@ -32,6 +32,8 @@ class DifferenceSum {
 
   // Only elements that have a writer count as changed.
   void add(const at::Tensor& now, const at::Tensor& copy, const at::Tensor& writers);
+  // Where every element counts, in tensors of any size.
+  void add_all(const at::Tensor& now, const at::Tensor& copy);
   // For the saved values that no write came near, which count towards the norm.
   void add_unchanged(const at::Tensor& values);
 

@@ -293,6 +293,23 @@ Comparison OverwriteHistory::compare_recomputed(const c10::TensorImpl& tensor) {
   return compare_with(compat::storage_of(tensor), TensorLayout(tensor), true);
 }
 
+Past OverwriteHistory::past_of(const std::shared_ptr<OverwriteHistory>& history, const TensorLayout* layout,
+                               bool is_whole) {
+  auto put_back = [history](const at::Tensor& copy) {
+    std::lock_guard lock(history->mutex_);
+    const auto& snapshot = history->snapshot_;
+    const at::Tensor now = snapshot
+                               ? snapshot->arrange(TensorLayout(*copy.unsafeGetTensorImpl()), copy.storage())
+                               : at::Tensor();
+    if (!now.defined()) {
+      throw std::runtime_error("the snapshot has been lost");
+    }
+    snapshot->put_back(now);
+  };
+  std::lock_guard lock(history->mutex_);
+  return {layout ? *layout : history->subject_.layout, /*needs_strides=*/false, is_whole, put_back};
+}
+
 void OverwriteHistory::note(Budget::Outcome outcome) {
   std::lock_guard lock(mutex_);
   tracker.values().budget.note(claim_, outcome);

@@ -61,6 +61,9 @@ class OverwriteHistory {
   Comparison compare(const c10::Storage& storage, const TensorLayout* layout, uint32_t pass);
   // A recomputed tensor is another copy of the saved one, in which a checkpoint has replayed the writes.
   Comparison compare_recomputed(const c10::TensorImpl& tensor);
+  // After a comparison with this layout, which is null as it was there.
+  static Past past_of(const std::shared_ptr<OverwriteHistory>& history, const TensorLayout* layout,
+                      bool is_whole);
   // Tells the budget of a read that ended without a comparison.
   void note(Budget::Outcome outcome);
 

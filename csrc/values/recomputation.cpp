@@ -116,11 +116,15 @@ void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
   }
   // A weight or an input is the same memory both times. If that has changed, it is a silent finding.
   const bool is_new_memory = recomputed.layout && recomputed.storage.address() != save->storage.address();
-  if (is_new_memory && save->sample && !save->sample->in_flight) {
+  if (is_new_memory && !save->is_filled_later && save->sample && !save->sample->in_flight) {
     const c10::Storage& storage = parts.front().storage();
-    if (!tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl())) {
+    if (!tracker.origins().collectives.is_writing(storage.unsafeGetStorageImpl())) {
       recomputed.comparison = save->sample->compare(*recomputed.layout, storage);
     }
+  }
+  // A raw write to a weight shows in its sample. A device would answer too late, so there it is presumed.
+  if (recomputed.layout && !is_new_memory && save->sample && !save->is_overwritten) {
+    save->is_overwritten = !parts.front().is_cpu() || save->sample->differs(parts.front().storage());
   }
   if (save->recomputed) {
     replaced.push_back(std::exchange(save->recomputed, std::nullopt));

@@ -50,6 +50,11 @@ struct CheckpointedSave {
   std::shared_ptr<Sample> sample;
   // False for a kernel's own buffer, which may have padding that was never written.
   bool meaningful = true;
+  // Its operator fills it after it is saved, so the two runs are compared only when backward reads it.
+  bool is_filled_later = false;
+  // Its own memory may have changed since the forward, which would explain any later save that differs. This
+  // needs no mutex.
+  std::atomic<bool> is_overwritten{false};
 
   struct Recomputed {
     Moment saved;

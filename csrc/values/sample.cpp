@@ -1,5 +1,4 @@
 #include <ATen/ops/arange.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include "values/saved_values.h"
@@ -14,6 +13,30 @@ bool fits(const TensorLayout& layout, const c10::Storage& storage) {
 }  // namespace
 
 std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* site, int64_t most) {
+  return take(Use::Sample, tensor, site, [&] {
+    return tracker.values().budget.grant_sample(compat::storage_of(tensor), TensorLayout(tensor), most,
+                                                repairing());
+  });
+}
+
+std::shared_ptr<Sample> Sample::take_whole(const c10::TensorImpl& tensor, const Site& site) {
+  Budget& budget = tracker.values().budget;
+  const TensorLayout layout(tensor);
+  const int64_t elements = layout.arranged_like(layout)->elements();
+  auto claim = elements > kLargestSample
+                   ? budget.admit(mix(site.key, layout.dims.size()), Budget::Purpose::SilentChange)
+                   : std::nullopt;
+  if (!claim ||
+      budget.grant_snapshot(*claim, tensor.device(), elements, layout.dtype.itemsize() + 1) != elements) {
+    return take(tensor, &site);
+  }
+  auto sample = take(Use::Snapshot, tensor, &site, [&] { return elements; });
+  sample ? void(sample->claim_ = claim) : void();
+  return sample;
+}
+
+std::shared_ptr<Sample> Sample::take(Use use, const c10::TensorImpl& tensor, const Site* site,
+                                     c10::function_ref<int64_t()> grant) {
   const c10::Storage& storage = compat::storage_of(tensor);
   const TensorLayout whole(tensor);
   const c10::Device device = storage.device();
@@ -29,7 +52,7 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
     return note_blind_spot(BlindSpot::NotAudited, site), nullptr;
   }
   Budget& budget = tracker.values().budget;
-  const int64_t granted = budget.grant_sample(storage, whole, most, repairing());
+  const int64_t granted = grant();
   if (granted == 0) {
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
   }
@@ -37,9 +60,9 @@ std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* 
   part.offset += whole.offset;
   try {
     // Asked first, since a transfer may end just after the values were taken.
-    const bool in_flight = tracker.origins().collectives.has_written(storage.unsafeGetStorageImpl()) ||
+    const bool in_flight = tracker.origins().collectives.is_writing(storage.unsafeGetStorageImpl()) ||
                            compat::is_pinned(storage);
-    auto sample = std::make_shared<Sample>(Use::Sample, whole, part, storage, in_flight);
+    auto sample = std::make_shared<Sample>(use, whole, part, storage, in_flight);
     budget.add(sample, Priority::Spare);
     return sample;
   } catch (const UnreadableMemory&) {
@@ -61,9 +84,9 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
     return result;
   }
   auto measure = [&](const at::Tensor& before, const at::Tensor&) {
-    const at::Tensor now = readable(part.view(storage));
+    const at::Tensor now = part.view(storage);
     DifferenceSum sum(device, now.scalar_type());
-    sum.add(now, before, at::full(now.sizes(), kUnknownWriter, now.options().dtype(at::kByte)));
+    sum.add_all(now, before);
     result.difference = std::make_shared<PendingDifference>(sum);
   };
   try {
@@ -78,7 +101,22 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   result.state = result.difference ? Comparison::State::Measured : Comparison::State::Equal;
   result.repeats = whole_.elements() / whole_.arranged_like(whole_)->elements();
   result.compared = result.repeats * part.elements();
+  result.claim = claim_;
+  claim_ ? tracker.values().budget.note(*claim_, Budget::Outcome::Read) : void();
   return result;
+}
+
+Past Sample::past_of(const std::shared_ptr<Sample>& sample, const TensorLayout& layout) {
+  auto put_back = [sample](const at::Tensor& copy) {
+    TensorLayout part = sample->part_;
+    part.offset -= sample->whole_.offset;
+    if (!sample->read(
+            [&](const at::Tensor& old, const at::Tensor&) { part.view(copy.storage()).copy_(old); })) {
+      throw std::runtime_error("the sample has been evicted");
+    }
+  };
+  return {layout, /*needs_strides=*/true,
+          sample->part_.elements() == layout.arranged_like(layout)->elements(), put_back};
 }
 
 bool Sample::differs(const c10::Storage& storage) try {

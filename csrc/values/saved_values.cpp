@@ -13,6 +13,9 @@ std::shared_ptr<Save> SavedValues::watch(const c10::TensorImpl& tensor, Site* si
 
 void SavedValues::when_ready(c10::Device device, TraceSteps traces, std::function<bool()> ready,
                              std::function<void()> conclude) {
+  if (device.is_cpu()) {
+    return conclude();
+  }
   const Locked lock;
   pending_.push_back({device, std::move(traces), std::move(ready), std::move(conclude)});
 }

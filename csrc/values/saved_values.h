@@ -22,7 +22,8 @@ class SavedValues {
   std::shared_ptr<Save> watch(const c10::TensorImpl& tensor, Site* site);
 
   // Waiting for a device would stall the step, and behind a collective whose peer has died it would hang. So
-  // `conclude` runs once `ready` returns true, when a later pass ends or the recording stops. `traces` says
+  // `conclude` runs once `ready` returns true, when a later pass ends or the recording stops; on the CPU, at
+  // once. `traces` says
   // who counts it as unchecked if it never does. A conflict gives none: it is recorded already.
   void when_ready(c10::Device device, TraceSteps traces, std::function<bool()> ready,
                   std::function<void()> conclude);

@@ -123,6 +123,12 @@ bool Snapshot::attribute(const at::Tensor& now, Rows rows, uint8_t writer) {
   return may_differ;
 }
 
+void Snapshot::put_back(const at::Tensor& now) {
+  for_each_part(now, {}, [](const at::Tensor& values, const at::Tensor& copy, const at::Tensor& writers) {
+    values.copy_(copy.where(writers.ne(0), values));
+  });
+}
+
 std::shared_ptr<PendingDifference> Snapshot::measure(const at::Tensor& now, bool rest_unchanged) {
   DifferenceSum sum(now.device(), now.scalar_type());
   for_each_part(now, {}, [&](const auto&... parts) { sum.add(parts...); });

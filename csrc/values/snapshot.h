@@ -44,6 +44,8 @@ class Snapshot {
   void copy(const at::Tensor& now, Rows rows, int64_t most, const Budget::Claim& claim);
   // See attribute_changes.
   bool attribute(const at::Tensor& now, Rows rows, uint8_t writer);
+  // Gives each element that a write has changed its old value. `now` must be a copy of our own.
+  void put_back(const at::Tensor& now);
   // With `rest_unchanged`, the rows that were not copied count towards the norm of the saved values.
   std::shared_ptr<PendingDifference> measure(const at::Tensor& now, bool rest_unchanged);
 

@@ -118,7 +118,8 @@ void WriterSearch::follow_line(PyFrameObject* object, int event) {
     ThreadState& thread = this_thread();
     const Moment line{.site = tracker.origins().sites.site_at(ran, offset),
                       .thread = thread.number,
-                      .time = thread.clock.now()};
+                      .time = thread.clock.now(),
+                      .in_backward = thread.node != nullptr};
     lock.lock();
     for (SearchedSave* watched : written) {
       watched->found.writer = line;

@@ -3,7 +3,7 @@
 None of them is a stable interface, and a match that stops working fails silently: a finding merely gets a
 worse cause or loses its note. So they are all here, and tests/oracles/test_torch_facts.py looks for each in
 the installed torch. The backward nodes whose saves go unused are a table of their own, with its own test, in
-analysis/findings/derivatives.py.
+analysis/findings/node_state.py.
 
 Traces are analysed on machines without torch, so this module must not import it.
 """

@@ -104,12 +104,11 @@ def test_numbers_do_not_set_records_apart(records, silent):
     [
         (rb"^", b"", EQUAL, []),
         (rb'"training":false', b'"training":true', CHANGED, []),
-        (rb'"needed":\[true,true', b'"needed":[true,false', CHANGED, []),
         (rb'"op":"[^"]*"', b'"op":"c10d::allreduce_"', CHANGED, ["collective"]),
         (rb'"owner":[^,]*', b'"owner":"buffer"', CHANGED, ["buffer_update"]),
         (rb'\d+(\},"read".*)(,"values")', rb'null\1,"pinned":true\2', CHANGED, []),
     ],
-    ids=["state", "training", "needed", "op", "owner", "unseen writer"],
+    ids=["state", "training", "op", "owner", "unseen writer"],
 )
 def test_a_rank_that_differs_in_a_judged_fact_is_judged_anew(records, silent, fact, other, state, causes):
     (usual,) = findings(records, [(silent, tally())])

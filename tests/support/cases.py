@@ -25,6 +25,8 @@ def check_traces(report, expect):
     assert any(rank["events"] for rank in report["ranks"]), "nothing was recorded"
     if "copies" in expect:
         assert max(rank["copies"] for rank in report["ranks"]) <= expect["copies"]
+    if "blind_spots" in expect:
+        assert sorted(spot["reason"] for spot in report["blind_spots"]) == expect["blind_spots"]
     assert_sound(report)
 
 
@@ -70,4 +72,6 @@ def _check_details(found, wanted, ranks):
         assert values["state"] in wanted["values"].split("|")
     if "largest" in wanted:
         assert values["largest"] is not None and values["largest"] >= wanted["largest"]
+    if "effect" in wanted:
+        assert abs(found[0]["effect"] / wanted["effect"] - 1) < 0.02
     assert all(0 < len(each["advice"].split()) <= 60 for each in found)

@@ -7,7 +7,7 @@ another thread. So nothing here may import, or take a lock that the program coul
 from collections.abc import Callable, Sequence
 from types import CodeType
 
-from torch_vprof.recording import frames, functions, models
+from torch_vprof.recording import frames, models
 from torch_vprof.recording.graphs import calls
 
 
@@ -29,9 +29,6 @@ class Callbacks:
 
     def name_inner_tensors(self, wrapper: object) -> tuple[list[str], bool]:
         return models.inner_tensor_names(wrapper)
-
-    def describe_function(self, context_class: type) -> functions.Facts:
-        return functions.describe(context_class)
 
     def check_rank(self) -> None:
         """A process that has joined a job goes on to run new lines, so this is called soon after."""

@@ -9,7 +9,7 @@ import sys
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
-from torch_vprof.recording.process_text import whole_text
+from torch_vprof.recording.process_text import described
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
 from torch_vprof.trace.reader import evidence_by_id
@@ -20,7 +20,7 @@ _HEADING = "torch_vprof found the cause:"
 def note_error(error: BaseException | None) -> None:
     """Call this before the recording stops, with the error that has ended its block, cell or test."""
     if error is not None:
-        RECORDER.note_uncaught_error(whole_text(error))
+        RECORDER.note_uncaught_error(described(type(error), error))
 
 
 def finish(settings: Settings, wait: bool, stop: bool) -> Job | None:

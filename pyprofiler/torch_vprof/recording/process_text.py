@@ -47,13 +47,13 @@ _PHRASES = (
 
 class Error(NamedTuple):
     kind: str
-    own_text: str
-    text: str  # with its causes
+    text: str
     stack: tuple[Line, ...]  # outermost first
+    cause: "Error | None" = None  # a framework may raise an error of its own for PyTorch's
 
     def for_trace(self) -> dict[str, str | None]:
         """The fields of the trace's identity."""
-        known = sorted((phrase for phrase in _PHRASES if phrase in self.own_text), key=self.own_text.find)
+        known = sorted((phrase for phrase in _PHRASES if phrase in self.text), key=self.text.find)
         users = [line for line in self.stack if origin_of_file(line.file) == "user"]
         places = [f"{line.file}:{line.number} in {line.function}" for line in (users or self.stack)[-1:]]
         return {
@@ -80,29 +80,31 @@ def fatal_error() -> Error | None:
     """The exception that is ending this process, if one is."""
     # An interactive session keeps its last error too, without having ended by it.
     if (kind := getattr(sys, "last_type", None)) and not hasattr(sys, "ps1"):
-        return _described(kind, getattr(sys, "last_value", None))
+        return described(kind, getattr(sys, "last_value", None))
     # Up to Python 3.12.3, a child of multiprocessing runs its finalizers while its error is on its way.
     if multiprocessing.parent_process() is not None and isinstance(error := sys.exc_info()[1], Exception):
-        return _described(type(error), error)
+        return described(type(error), error)
     # torch.multiprocessing catches the exception, and leaves its traceback in a file for the parent.
     if arguments := spawn_arguments():
         with suppress(OSError, TypeError, EOFError, pickle.UnpicklingError):
             traceback = str(pickle.loads(Path(str(arguments[-1])).read_bytes()))
             last = _SPAWNED_TRACEBACK.search(traceback)
             return (
-                Error(last[2], last[3], traceback, parse_trace(last[1]))
+                Error(last[2], last[3], parse_trace(last[1]), Error("", traceback, ()))
                 if last
-                else Error("Exception", "", "", ())
+                else Error("Exception", "", ())
             )
     return None
 
 
-def _described(kind: type, error: BaseException | None) -> Error:
+def described(kind: type, error: BaseException | None, causes: int = _MOST_CAUSES) -> Error:
     levels = walk_tb(None if error is None else error.__traceback__)
     stack = tuple(
         Line(frame.f_code.co_filename, line or 0, frame.f_code.co_name, "") for frame, line in levels
     )
-    return Error(kind.__name__, _text(error), whole_text(error), stack)
+    cause = None if error is None or causes == 0 else error.__cause__ or error.__context__
+    behind = None if cause is None else described(type(cause), cause, causes - 1)
+    return Error(kind.__name__, _text(error), stack, behind)
 
 
 def spawn_arguments() -> tuple[object, ...]:
@@ -110,15 +112,6 @@ def spawn_arguments() -> tuple[object, ...]:
     process = vars(multiprocessing.current_process())
     is_spawned = getattr(process.get("_target"), "__module__", None) == torch_facts.SPAWN_MODULE
     return tuple(process.get("_args", ())) if is_spawned else ()
-
-
-def whole_text(error: BaseException | None) -> str:
-    """The messages of an error and of those behind it: a framework may raise one of its own for PyTorch's."""
-    texts: list[str] = []
-    while error is not None and len(texts) < _MOST_CAUSES:
-        texts.append(_text(error))
-        error = error.__cause__ or error.__context__
-    return "\n".join(texts)
 
 
 def _text(error: BaseException | None) -> str:

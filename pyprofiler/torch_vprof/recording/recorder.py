@@ -16,7 +16,7 @@ from torch_vprof.recording.callbacks import Callbacks
 from torch_vprof.recording.identity import distributed_rank, is_data_loader_worker
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
-from torch_vprof.recording.process_text import fatal_error, spawn_arguments
+from torch_vprof.recording.process_text import Error, fatal_error, spawn_arguments
 from torch_vprof.recording.settings import Settings, parse_size, strongest_checks
 from torch_vprof.recording.source import remember_script
 from torch_vprof.recording.watch import Verdict
@@ -98,10 +98,12 @@ class Recorder(Callbacks):
             return output.trace.flush(seconds) or output.identity is None
         return True
 
-    def note_uncaught_error(self, text: str) -> None:
+    def note_uncaught_error(self, error: Error | None) -> None:
         """A write that PyTorch refused is a finding only if its error gets this far. Call before `stop`."""
-        if self._native is not None:
-            self._native.note_uncaught_error(text.encode(errors="replace"))
+        while error is not None and self._native is not None:
+            lines = [line.number for line in reversed(error.stack)]
+            is_refusal = self._native.note_uncaught_error(error.text.encode(errors="replace"), lines)
+            error = None if is_refusal else error.cause
 
     def mark_step(self, settings: Settings) -> None:
         # What `vprof run` or an outer block records counts its steps as the program does.
@@ -193,7 +195,7 @@ class Recorder(Callbacks):
         if self._native is None:
             return
         if error := fatal_error():
-            self.note_uncaught_error(error.text)
+            self.note_uncaught_error(error)
         with self._lock:
             if error and not is_data_loader_worker():
                 if spawn_arguments() or distributed_rank():  # a forked rank, before its first collective

@@ -56,10 +56,10 @@ def decode_blind_spot(payload: bytes, tally: bytes | None, records: Records) -> 
         return None
     occurrences = decode_tally(tally, False)[0] if tally and len(tally) >= format.TALLY.size else 1
     try:
-        stack = _moment(optional(fields, "saved", dict) or {}, records).stack
-    except BadRecord:  # unlike a finding, it is still true without its line
-        stack = ()
-    return BlindSpot(required(fields, "reason", str), occurrences, stack)
+        stacks = [_moment(optional(fields, key, dict) or {}, records).stack for key in ("saved", "write")]
+    except BadRecord:  # unlike a finding, it is still true without its lines
+        stacks = []
+    return BlindSpot(required(fields, "reason", str), occurrences, *stacks)
 
 
 def decode_evidence(payload: bytes, tally: bytes | None, records: Records, step_is_marks: bool) -> Evidence:
@@ -108,6 +108,8 @@ def decode_evidence(payload: bytes, tally: bytes | None, records: Records, step_
         stashed=bool(fields.get("stashed")),
         traced=bool(fields.get("traced")),
         survived=bool(fields.get("survived")),
+        used=bool(fields.get("used")),
+        unexplained=bool(fields.get("unexplained")),
         update=_optional_moment(fields, "update", records),
         other=_optional_moment(fields, "twin", records),
         intact=_optional_moment(fields, "intact", records),
@@ -187,7 +189,10 @@ def worst_values(data: bytes) -> Values:
         number if 0 <= number < math.inf else None for number in numbers
     ]
     name = format.VALUES_STATES.get(state, "unknown")
-    return Values(name, changed, elements, largest, compared, relative, magnitude, math.inf in numbers)
+    rest = data[format.WORST_VALUES.size :]
+    (effect,) = format.EFFECT.unpack_from(rest) if len(rest) >= format.EFFECT.size else (-1,)
+    sizes = largest, compared, relative, magnitude, math.inf in numbers
+    return Values(name, changed, elements, *sizes, effect if effect >= 0 else None)
 
 
 def _gradients(fields: Json) -> Gradients:

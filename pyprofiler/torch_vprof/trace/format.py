@@ -22,6 +22,7 @@ MAX_PAYLOAD = 1 << 20
 MAX_FRAMES = 1024
 TALLY = struct.Struct("<4Q")
 WORST_VALUES = struct.Struct("<Q3q3d")  # follows the tally, in all but the oldest traces
+EFFECT = struct.Struct("<d")  # follows those, in newer traces
 VALUES_STATES = {1: "disjoint", 2: "equal", 4: "changed"}
 
 EVENT_SIZE = 48

@@ -69,6 +69,7 @@ class Values(NamedTuple):
     relative: float | None = None
     magnitude: float | None = None  # the largest saved value among the changed elements
     unbounded: bool = False  # the change is infinite, or a NaN, or the saved values were all 0
+    effect: float | None = None  # the largest that a replay measured; it may be infinite
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +118,8 @@ class Evidence(_Plain):
     stashed: bool = False
     traced: bool = False
     survived: bool = False
+    used: bool = False
+    unexplained: bool = False
     update: Moment | None = None
     other: Moment | None = None  # the recomputed save, or the other call that gave DDP a gradient
     intact: Moment | None = None
@@ -138,6 +141,7 @@ class BlindSpot(_Plain):
     reason: str
     count: int
     stack: tuple[Frame, ...] = ()
+    write_stack: tuple[Frame, ...] = ()  # where it is about a change whose writer was seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,5 +191,5 @@ class Trace(_Plain):
     saves: int | None  # format 1 lacks these three
     writes: int | None
     audited_steps: int | None
-    blind_spots: tuple[BlindSpot, ...]  # one for each reason
+    blind_spots: tuple[BlindSpot, ...]  # one for each reason, or for each pair of lines where it has two
     dropped_events: int = 0

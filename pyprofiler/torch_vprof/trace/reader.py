@@ -145,8 +145,7 @@ def _evidence(container: Container, records: Records) -> tuple[tuple[RecordSumma
 
 def _with_unchecked(spots: list[BlindSpot], unchecked: int) -> tuple[BlindSpot, ...]:
     """The status counts `copy_budget` too, also in format 1 and where its record did not fit."""
-    by_reason = {spot.reason: spot for spot in spots}
-    known = by_reason.get("copy_budget") or BlindSpot("copy_budget", 0)
-    if unchecked > known.count:
-        by_reason[known.reason] = replace(known, count=unchecked)
-    return tuple(by_reason.values())
+    known = next((spot for spot in spots if spot.reason == "copy_budget"), BlindSpot("copy_budget", 0))
+    if unchecked <= known.count:
+        return tuple(spots)
+    return (*(spot for spot in spots if spot is not known), replace(known, count=unchecked))

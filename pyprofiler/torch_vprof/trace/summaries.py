@@ -74,7 +74,7 @@ def summarizer(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes 
             return _whole(decode())
         head, tensor_json, moments, time, passes, marks, rest, tail = match.groups()
         shared = _MOMENT.sub(b'"time":0}', moments + rest + tail)
-        values = worst_values(tally[format.TALLY.size : _FULL_TALLY])
+        values = worst_values(tally[format.TALLY.size :])
         try:
             tensor, named = _tensor(tensor_json)
             key = stacks, head, named, shared, values.state

@@ -15,6 +15,7 @@ from torch_vprof.analysis.findings.merge import (
     preference,
     sorted_names,
     sorted_tensors,
+    with_worst,
 )
 from torch_vprof.trace.model import Identity
 from torch_vprof.trace.summaries import REMEMBERED_PATTERNS, Pattern, RecordSummary
@@ -37,13 +38,12 @@ def _verdict(pattern: Pattern, torch: str | None) -> tuple[object, Finding] | No
 def _join(group: list[tuple[Finding, RecordSummary]], identity: Identity) -> Finding:
     verdicts, summaries = zip(*group, strict=True)
     _, tensors, values, occurrences, first_steps, last_steps, times, _ = zip(*summaries, strict=True)
-    harms = list(map(harm, values))
-    places = list(map(preference, verdicts, harms, first_steps, times))
-    first, worst = min(places), harms.index(min(harms))
-    shown = (summaries[index] for index, place in enumerate(places) if place == first or index == worst)
+    places = list(map(preference, verdicts, map(harm, values), first_steps, times))
+    first = min(places)
+    shown = (summary for summary, place in zip(summaries, places, strict=True) if place == first)
     (finding,) = merge(filter(None, (judge(summary.decode(), identity) for summary in shown)))
     return Finding(
-        example=finding.example,
+        example=with_worst(finding.example, list(dict.fromkeys(values))),
         shares=(Share(identity.rank, sum(occurrences), min(first_steps), max(last_steps)),),
         tensors=sorted_tensors(filter(None, tensors)),
         saved_modules=sorted_names([name for verdict in verdicts for name in verdict.saved_modules]),

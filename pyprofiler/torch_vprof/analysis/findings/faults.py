@@ -3,7 +3,7 @@
 import math
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.derivatives import is_known, is_own_scratch, uses_values
+from torch_vprof.analysis.findings.node_state import is_ignored_state, is_own_scratch
 from torch_vprof.analysis.findings.stacks import runs
 from torch_vprof.trace.model import Evidence, Gradients
 
@@ -17,16 +17,16 @@ def is_fault(evidence: Evidence) -> bool:
     if evidence.kind == "silent":
         return _spoils_a_gradient(evidence)
     if evidence.kind == "freed_storage":
-        return uses_values(evidence) and (not evidence.survived or is_known(evidence))
+        return evidence.used or not evidence.survived
     if evidence.kind == "nan" and evidence.gradients is not None:
         return not (_is_placeholder(evidence.gradients) or _may_be_overflow(evidence.gradients))
     return True
 
 
 def _spoils_a_gradient(evidence: Evidence) -> bool:
-    if evidence.values.state in ("equal", "disjoint") or not uses_values(evidence):
+    if evidence.values.state in ("equal", "disjoint") or is_ignored_state(evidence):
         return False
-    # Functions that keep one tensor on `ctx` use it to pass something on from one backward to the next.
+    # The recorder leaves these out. Older traces have them.
     if evidence.stashed and _runs_in_backward(evidence):
         return False
     # Pinned memory changes with no writer in sight when a download that began before the save lands after it.

@@ -100,6 +100,11 @@ class Finding:
         return sum(share.occurrences for share in self.shares)
 
     @property
+    def effect(self) -> float | None:
+        """How wrong the gradient is that leaves the node, at the worst occurrence that was replayed."""
+        return self.example.evidence.values.effect
+
+    @property
     def sampled(self) -> bool:
         """Only audits saw it, so the count and the steps leave out those that were not audited."""
         return self.example.evidence.sampled or self.example.evidence.differs == "values"

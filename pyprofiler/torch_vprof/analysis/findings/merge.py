@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from torch_vprof.analysis.findings.causes import CAUSES
+from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding, Onset, Repairs, Share
 from torch_vprof.trace.model import TensorInfo, Values
 
@@ -17,14 +18,19 @@ _HARM_ORDER = {"changed": 0, "equal": 2, "disjoint": 3}
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:
-    """Those at which PyTorch raised come first, then the earliest. The order of the input is irrelevant."""
+    """Those at which PyTorch raised come first, then the earliest; but silent ones go by their effect.
+
+    The order of the input is irrelevant.
+    """
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding.key, []).append(finding)
     merged = [group[0] if len(group) == 1 else _join(group) for group in groups.values()]
     merged = _without_explained(_with_writers_named(merged))
     merged.sort(key=lambda finding: (not finding.raised, finding.first_step, finding.key))
-    return merged
+    silent = [finding for finding in merged if finding.kind == "silent"]
+    worst_first = iter(sorted(silent, key=lambda finding: -(finding.effect or 0)))
+    return [next(worst_first) if finding.kind == "silent" else finding for finding in merged]
 
 
 def _with_writers_named(findings: list[Finding]) -> list[Finding]:
@@ -62,6 +68,8 @@ def _without_explained(findings: list[Finding]) -> list[Finding]:
 
 
 def _is_inside(silent: Finding, mismatch: Finding) -> bool:
+    if silent.example.evidence.hooked and mismatch.example.evidence.unexplained:
+        return False  # the changed save came later in the forward than the first difference
     checkpoint = silent.example.evidence.checkpoint
     frames = (*silent.saved.stack, *(checkpoint.stack if checkpoint else ()))
     return mismatch.write.shown in frames and set(mismatch.ranks) <= set(silent.ranks)
@@ -69,9 +77,7 @@ def _is_inside(silent: Finding, mismatch: Finding) -> bool:
 
 def _join(group: list[Finding]) -> Finding:
     example = min(group, key=_preference).example
-    worst = min((finding.example.evidence.values for finding in group), key=harm)
-    if harm(worst) < harm(example.evidence.values):  # it had another cause
-        example = example._replace(evidence=replace(example.evidence, values=worst))
+    example = with_worst(example, [finding.example.evidence.values for finding in group])
     return Finding(
         example=example,
         shares=_join_shares(share for finding in group for share in finding.shares),
@@ -100,6 +106,14 @@ def earliest(findings: Sequence[Finding], first_steps: Sequence[int]) -> Onset:
 @lru_cache(maxsize=1 << 14)
 def _onset_order(onset: Onset) -> list[tuple[bool, tuple[str, str]]]:
     return [(name is None, _natural(name or "")) for name in onset]
+
+
+def with_worst(example: Example, values: Sequence[Values]) -> Example:
+    """The worst change and the worst effect may each be those of another occurrence."""
+    own = example.evidence.values
+    effect = max((each.effect for each in values if each.effect is not None), default=None)
+    worst = min((own, *values), key=harm)._replace(effect=effect)
+    return example if worst == own else example._replace(evidence=replace(example.evidence, values=worst))
 
 
 def harm(values: Values) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """A finding as the JSON report holds it."""
 
+import sys
 from typing import Any
 
 from torch_vprof.analysis.findings.finding import Finding
@@ -15,6 +16,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
     return {
         "kind": finding.kind,
         "cause": finding.cause,
+        "effect": None if finding.effect is None else min(finding.effect, sys.float_info.max),
         "ranks": list(finding.ranks),
         "count": finding.count,
         "sampled": finding.sampled,

@@ -60,6 +60,7 @@ def _blind_spot(spot: JobBlindSpot) -> dict[str, Any]:
         "count": spot.occurrences,
         "ranks": list(spot.ranks),
         "stack": stack_to_list(spot.location),
+        "write_stack": stack_to_list(spot.write),
     }
 
 

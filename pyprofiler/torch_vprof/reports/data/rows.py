@@ -25,6 +25,7 @@ _FINDING: Columns = {
     "count": int,
     "first_step": int,
     "last_step": int,
+    "effect": float,
 }
 FINDINGS: Columns = {"ranks": list, **_FINDING}
 OFFENDERS: Columns = {"rank": int, **_FINDING}

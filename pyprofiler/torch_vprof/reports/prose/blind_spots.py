@@ -42,12 +42,16 @@ REASONS = {
         "workspace, or it could not be compared with the forward. That cannot be told from a fault."
     ),
     "nested_backward": (
-        "A Function's backward ran a backward pass of its own, and its source does not show that it repeats "
-        "its forward whole. What it recomputed was not compared with the forward."
+        "A Function's backward ran a pass of its own on something that was never seen to equal its output. "
+        "That is right for a surrogate gradient or a reversible layer, and wrong for a checkpoint."
     ),
     "context_tensor": (
-        "A Function keeps a tensor on `ctx`, and its source does not show which values its backward reads. "
-        "Keep it with `ctx.save_for_backward`."
+        "A tensor on a Function's `ctx` was changed by a raw kernel, which may be meant, or `ctx` holds too "
+        "much to look through. Keep what must not change with `ctx.save_for_backward`."
+    ),
+    "undecided_change": (
+        "A save changed before backward fetched it, and the experiment could not tell whether the gradient "
+        "did. To be safe, write to a `.clone()`."
     ),
     "saved_before_recording": (
         "This backward call read a save that was made while nothing was recording. Start the recording "
@@ -80,5 +84,7 @@ def describe(spot: JobBlindSpot) -> str:
     frame, caller = spot.location.shown, spot.location.caller
     place = f"first at {file_and_line(frame)} in {function_name(frame)}" if frame else "place unknown"
     way = f", from {file_and_line(caller)}" if caller else ""
+    if write := spot.write.shown:
+        way += f", written at {file_and_line(write)} in {function_name(write)}"
     meaning = REASONS.get(spot.reason, _FROM_A_NEWER_RELEASE)
     return f"{spot.reason}, {times(spot.occurrences)} on {name_ranks(spot.ranks)}, {place}{way}. {meaning}"

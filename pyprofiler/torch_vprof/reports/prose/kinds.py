@@ -235,7 +235,11 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines that follow the sides."""
     example = finding.example
     evidence = example.evidence
-    lines = [("tensor", tensor.shape_and_names(finding)), ("change", tensor.change(evidence))]
+    lines = [
+        ("effect", tensor.effect(evidence)),
+        ("tensor", tensor.shape_and_names(finding)),
+        ("change", tensor.change(evidence)),
+    ]
     if example.streams:
         saved, written = example.streams
         where = f" of {evidence.saved.device}" if evidence.saved.device else ""

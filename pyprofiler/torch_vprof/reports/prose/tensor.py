@@ -6,7 +6,7 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.handlers import without_handlers
 from torch_vprof.analysis.findings.stacks import runs
-from torch_vprof.reports.prose.wording import fold_names, name_modules, plural
+from torch_vprof.reports.prose.wording import fold_names, how_wrong, name_modules, plural
 from torch_vprof.trace.model import Evidence
 
 
@@ -64,6 +64,13 @@ def shape_and_names(finding: Finding) -> str:
         text = f"a view of {text}"
     names = dict.fromkeys(other.name for other in finding.tensors if other.name)
     return f"{text}; of {fold_names(names)}" if len(names) > 1 else text
+
+
+def effect(evidence: Evidence) -> str:
+    if evidence.values.effect is None:
+        return ""
+    node, size = evidence.node or "the node that read it", how_wrong(evidence.values.effect)
+    return f"the gradient that leaves {node} is {size}, as a replay with the old values shows"
 
 
 def change(evidence: Evidence) -> str:

@@ -1,5 +1,6 @@
 """How counts, ranks, modules and lines are written in every format that people read."""
 
+import math
 import os
 import re
 from collections.abc import Iterable
@@ -76,8 +77,14 @@ def function_name(frame: Frame) -> str:
     return re.sub(rf"{torch_facts.DYNAMO_RESUME_PREFIX.text}_(\w+?)_at_[0-9]+$", r"\1", name)
 
 
+def how_wrong(effect: float) -> str:
+    if effect == math.inf:
+        return "wrong without bound"
+    return f"{100 * effect:,.0f}% wrong" if effect >= 0.1 else f"{100 * effect:.2g}% wrong"
+
+
 def scope(finding: Finding) -> str:
-    """`ranks 0-7, step 0, 24 times, in blocks.{0..11}`."""
+    """`gradient 17% wrong, ranks 0-7, step 0, 24 times, in blocks.{0..11}`."""
     first, last, count = finding.first_step, finding.last_step, finding.count
     parts = [
         name_ranks(finding.ranks),
@@ -86,4 +93,6 @@ def scope(finding: Finding) -> str:
     ]
     if finding.saved_modules:
         parts.append(f"in {name_modules(finding.saved_modules)}")
+    if finding.effect is not None:
+        parts.insert(0, f"gradient {how_wrong(finding.effect)}{' if not repaired' * finding.repaired}")
     return ", ".join(parts)

@@ -1,0 +1,317 @@
+// Sets experiments up, replays torch's nodes, and turns outcomes into findings.
+#include <c10/util/ScopeExit.h>
+
+#include "evidence/checks.h"
+
+namespace vprof {
+namespace {
+
+constexpr size_t kMostSubjects = 1 << 16;
+constexpr size_t kMostProvisional = 8;
+// With more changed saves than this in one node, they are not told apart.
+constexpr size_t kMostTrialsApart = 4;
+// Kernels that add atomically differ from run to run. An effect must be this many times as large.
+constexpr double kAboveNoise = 4;
+
+// Kernels choose their order of summation by strides and alignment, so both copies get the same.
+TensorLayout layout_of_copies(const Suspicion& suspicion) {
+  const Past& past = suspicion.past;
+  const bool is_all = past.layout == TensorLayout(*suspicion.used.unsafeGetTensorImpl());
+  return is_all && !past.needs_strides ? past.layout.packed() : past.layout.at_start();
+}
+
+void make_copies(Trial& trial) {
+  const Unobserved unobserved(trial.used.device());
+  const TensorLayout whole = trial.past.layout, held = layout_of_copies(trial);
+  TensorLayout part(*trial.used.unsafeGetTensorImpl());
+  if (!whole.covers(part) || whole.dtype != part.dtype) {
+    throw std::runtime_error("a hook has given the node other elements than those that were copied");
+  }
+  part.offset -= whole.offset;
+  const at::Tensor now = copy_elements(whole, trial.used.storage(), held);
+  const at::Tensor old = copy_elements(held, now.storage(), held);
+  trial.past.put_back(old);
+  const bool is_all = whole.at_start() == part;
+  trial.now = is_all ? now : part.view(now.storage());
+  trial.old = is_all ? old : part.view(old.storage());
+}
+
+// Throws where a gradient is sparse, or lies on another device than the first.
+std::shared_ptr<PendingDifference> difference_of(const std::vector<at::Tensor>& results,
+                                                 const std::vector<at::Tensor>& reference,
+                                                 c10::Device device) {
+  const bool is_double = std::ranges::any_of(reference, [](const at::Tensor& each) {
+    return each.defined() && c10::toRealValueType(each.scalar_type()) == at::kDouble;
+  });
+  DifferenceSum sum(device, is_double ? at::kDouble : at::kFloat);
+  for (size_t index = 0; index < reference.size(); ++index) {
+    if (reference[index].defined() != results.at(index).defined()) {
+      throw std::runtime_error("the node gives other gradients");
+    }
+    if (!reference[index].defined() || reference[index].numel() == 0 || reference[index]._is_zerotensor()) {
+      continue;
+    }
+    if (!plain_storage(*reference[index].unsafeGetTensorImpl()) || reference[index].device() != device) {
+      throw std::runtime_error("the gradient cannot be compared");
+    }
+    sum.add_all(results[index], reference[index]);
+  }
+  return std::make_shared<PendingDifference>(sum);
+}
+
+// Inductor's kernels read their inputs unseen.
+bool can_be_watched(Node& node) {
+  PyObject* context = compat::python_context(node);
+  return context != nullptr && !compat::is_compiled_graph(context);
+}
+
+bool has_changed(const std::shared_ptr<PendingDifference>& difference) {
+  return difference && difference->wait().values.changed != 0;
+}
+
+}  // namespace
+
+Experiment::Experiment(ThreadState& thread, const std::vector<at::Tensor>& gradients)
+    : thread_(thread), is_python_(can_be_watched(*thread.node)) {
+  thread.experiment = this;
+  is_python_ ? void() : note_gradients(gradients);
+}
+
+Experiment::~Experiment() {
+  shielded([&] { end(nullptr); });
+  thread_.experiment = nullptr;
+}
+
+void Experiment::note_gradients(const std::vector<at::Tensor>& gradients) {
+  weak_gradients_.clear();
+  for (const at::Tensor& each : gradients) {
+    weak_gradients_.push_back(each.defined() ? std::optional(Weak(each.getIntrusivePtr())) : std::nullopt);
+  }
+}
+
+void Experiment::note_unpacked(const SavedVariable& saved, const at::Tensor& tensor) {
+  if (!trials_.empty()) {
+    unpacked_.emplace_back(&saved, tensor);
+  } else if (!is_python_ && !has_ended_ && tensor.defined()) {
+    weak_unpacked_.emplace_back(&saved, Weak(tensor.getIntrusivePtr()));
+  }
+}
+
+// Returns whether the node can be replayed. The operators of a subclass would run the program's code.
+bool Experiment::hold_inputs() {
+  if (!trials_.empty() || !compat::can_run_twice(*thread_.node)) {
+    return !trials_.empty();
+  }
+  std::vector<at::Tensor> gradients;
+  for (const auto& weak : weak_gradients_) {
+    const at::Tensor& gradient = gradients.emplace_back(weak ? at::Tensor(weak->lock()) : at::Tensor());
+    if (weak && (!gradient.defined() || !plain_storage(*gradient.unsafeGetTensorImpl()))) {
+      return false;
+    }
+  }
+  gradients_ = std::move(gradients);
+  for (const auto& [saved, weak] : weak_unpacked_) {
+    unpacked_.emplace_back(saved, at::Tensor(weak.lock()));
+  }
+  return true;
+}
+
+void Experiment::add(Suspicion suspicion) {
+  Trial trial{std::move(suspicion)};
+  const c10::Device device = trial.used.device();
+  const auto offset = reinterpret_cast<uintptr_t>(trial.saved) - reinterpret_cast<uintptr_t>(thread_.node);
+  trial.subject = mix(trial.site ? trial.site->key : 1, offset < 4096 ? offset : 4096 + trial.used.dim());
+  // Part of a tensor of indices or offsets, put back, may lead a kernel out of bounds.
+  const bool is_safe =
+      trial.past.is_whole || !c10::isIntegralType(trial.used.scalar_type(), /*includeBool=*/false);
+  const bool is_possible =
+      !has_ended_ && thread_.reader() && !compat::may_be_capturing(device) && (is_python_ || hold_inputs());
+  if (!is_possible) {
+    return trial.conclude({});
+  }
+  const std::optional<Verdict> last = tracker.checks().last_verdict(trial.subject);
+  Budget& budget = tracker.values().budget;
+  // What is known to be a fault needs no more than its effect, which can wait.
+  Budget::Claim claim{.priority = last == Verdict::Harmful   ? Priority::Spare
+                                  : last || trial.is_certain ? Priority::Faulty
+                                                             : Priority::New};
+  const int64_t bytes = 2 * layout_of_copies(trial).bytes().end;
+  int64_t worked_on = trial.used.numel();
+  for (const at::Tensor& gradient : gradients_) {
+    worked_on += gradient.defined() ? 2 * gradient.numel() : 0;
+  }
+  try {
+    if (trial.past.put_back && (is_python_ || is_safe) && (trial.is_certain || trial.is_likely || last) &&
+        budget.grant_experiment(claim, device, worked_on, bytes)) {
+      make_copies(trial);
+    }
+  } catch (const std::exception&) {
+    // Out of memory, or the old values have just been evicted.
+  }
+  if (is_python_) {
+    if (!callback_) {
+      callback_ = at::addThreadLocalCallback(
+          at::RecordFunctionCallback(on_operator).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+      ++tracker.experiments;
+    }
+    ReadWatch& watch = watches_.emplace_back(std::move(trial));
+    watch.trial.is_array ? watch.note(watch.trial.used, ReadWatch::Access::Read) : void();
+  } else if (trial.old.defined()) {
+    trials_.push_back(std::move(trial));
+  } else {
+    if (trials_.empty()) {
+      gradients_.clear();
+      unpacked_.clear();
+    }
+    const Outcome outcome{last == Verdict::Harmless ? Verdict::Undecided : Verdict::Untested, -1,
+                          trial.subject};
+    trial.conclude({.wait = [=] { return outcome; }});
+  }
+}
+
+at::Tensor Experiment::substitute(const SavedVariable& saved) const {
+  if (const auto trial = std::ranges::find(trials_, &saved, &Trial::saved); trial != trials_.end()) {
+    return (*given_)(*trial);
+  }
+  const auto known = std::ranges::find(unpacked_, &saved, &decltype(unpacked_)::value_type::first);
+  const at::Tensor& tensor = known != unpacked_.end() ? known->second : compat::saved_data(saved);
+  if (!tensor.defined() || compat::wraps_another(*tensor.unsafeGetTensorImpl())) {
+    throw std::runtime_error("the save cannot be given to the node again");
+  }
+  return tensor;
+}
+
+std::vector<at::Tensor> Experiment::run_with(const Given& given) {
+  const auto restore = c10::make_scope_exit([&] { given_ = nullptr; });
+  given_ = &given;
+  return compat::run_node(*thread_.node, gradients_);
+}
+
+void Experiment::replay() {
+  const c10::Device device = trials_.front().used.device();
+  const Unobserved unobserved(device);
+  const c10::AutoGradMode no_graph(false);
+  const Given all_old = [](const Trial& each) -> const at::Tensor& { return each.old; };
+  const std::vector<at::Tensor> reference = run_with(all_old);
+  const auto total = difference_of(run_with([](const Trial& each) -> const at::Tensor& { return each.now; }),
+                                   reference, device);
+  const bool may_differ = !device.is_cpu() || has_changed(total);
+  const auto noise = may_differ ? difference_of(run_with(all_old), reference, device) : nullptr;
+  std::vector<std::shared_ptr<PendingDifference>> alone;
+  for (size_t index = 0;
+       may_differ && trials_.size() > 1 && trials_.size() <= kMostTrialsApart && index < trials_.size();
+       ++index) {
+    auto only_this = [&](const Trial& each) -> const at::Tensor& {
+      return &each == &trials_[index] ? each.now : each.old;
+    };
+    alone.push_back(difference_of(run_with(only_this), reference, device));
+  }
+  const bool is_complete = std::ranges::all_of(trials_, [](const Trial& each) { return each.past.is_whole; });
+  for (size_t index = 0; index < trials_.size(); ++index) {
+    auto wait = [=, subject = trials_[index].subject]() -> Outcome {
+      const Values values = total->wait().values;
+      // Two changes may do harm only together.
+      const bool is_others_doing = std::ranges::any_of(alone, has_changed) && !has_changed(alone[index]);
+      if (values.changed == 0 || is_others_doing) {
+        return {is_complete ? Verdict::Harmless : Verdict::Undecided, -1, subject, is_complete};
+      }
+      if (has_changed(noise) && values.relative <= kAboveNoise * noise->wait().values.relative) {
+        return {Verdict::Undecided, -1, subject, is_complete};
+      }
+      return {Verdict::Harmful, is_complete ? values.relative : -1, subject, is_complete};
+    };
+    const auto last = !alone.empty() ? alone.back() : noise ? noise : total;
+    trials_[index].outcome = {wait, [last] { return last->ready(); }};
+  }
+}
+
+void Experiment::end(const std::vector<at::Tensor>* results) {
+  if (std::exchange(has_ended_, true) || !has_trials()) {
+    return;
+  }
+  if (callback_) {
+    at::removeCallback(*callback_);
+    --tracker.experiments;
+  }
+  std::vector<ReadWatch> watches = std::exchange(watches_, {});
+  for (ReadWatch& watch : watches) {
+    for (const at::Tensor& result : results ? *results : std::vector<at::Tensor>()) {
+      watch.note(result, ReadWatch::Access::Read);
+    }
+    watch.trial.conclude(watch.finish());
+  }
+  if (results != nullptr && !trials_.empty()) {
+    ++tracker.experiments;
+    try {
+      replay();
+    } catch (const std::exception&) {
+      // Out of memory, or the node has met something that it may not be given twice.
+    }
+    --tracker.experiments;
+  }
+  gradients_.clear();
+  unpacked_.clear();
+  for (const Trial& trial : std::exchange(trials_, {})) {
+    trial.conclude(trial.outcome);
+  }
+}
+
+void investigate(ThreadState& thread, Suspicion suspicion) {
+  thread.experiment ? thread.experiment->add(std::move(suspicion)) : suspicion.conclude({});
+}
+
+std::optional<Verdict> Checks::last_verdict(uint64_t subject) {
+  const Locked lock;
+  const auto known = subjects_.find(subject);
+  return known != subjects_.end() ? std::optional(known->second.verdict) : std::nullopt;
+}
+
+void Checks::record_change(Evidence& evidence, const Outcome& outcome) {
+  const Verdict verdict = outcome.verdict;
+  const SitePtr write = evidence.write.site;
+  evidence.values.effect = outcome.effect;
+  std::optional<uint64_t> key;
+  if (verdict == Verdict::Undecided) {
+    note_blind_spot(BlindSpot::UndecidedChange, evidence.saved.site.get(), evidence.steps, write.get());
+  } else if (verdict != Verdict::Harmless) {
+    key = record_evidence(evidence);
+  }
+  if (outcome.subject == 0) {
+    return;
+  }
+  if (!outcome.is_complete && evidence.saved.site) {
+    tracker.values().audits.ask_for_whole(*evidence.saved.site);
+  }
+  std::vector<std::pair<TraceSteps, uint64_t>> withdrawn;
+  Locked lock;
+  if (subjects_.size() >= kMostSubjects && !subjects_.contains(outcome.subject)) {
+    return;
+  }
+  // A finding that no experiment backs is taken back if the first that can be made finds the change harmless.
+  Subject& subject = subjects_[outcome.subject];
+  if (verdict == Verdict::Untested && subject.verdict == Verdict::Untested &&
+      subject.provisional.size() < kMostProvisional) {
+    subject.provisional.emplace_back(evidence.steps, *key);
+  } else if (verdict == Verdict::Harmful ||
+             (verdict == Verdict::Harmless && subject.verdict != Verdict::Harmful)) {
+    subject.verdict = verdict;
+    withdrawn.swap(subject.provisional);
+  }
+  for (const auto& [steps, earlier] : withdrawn) {
+    for (const auto& [trace, step] : steps) {
+      verdict == Verdict::Harmless ? trace->withdraw_evidence(earlier) : void();
+    }
+  }
+  lock.unlock();
+  for (const auto& [steps, earlier] : withdrawn) {
+    verdict == Verdict::Harmless
+        ? note_blind_spot(BlindSpot::UndecidedChange, evidence.saved.site.get(), steps, write.get())
+        : void();
+  }
+}
+
+void Checks::reset() {
+  const auto dropped = (Locked(), std::exchange(subjects_, {}));
+}
+
+}  // namespace vprof

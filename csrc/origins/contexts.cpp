@@ -1,0 +1,120 @@
+// Finds the tensors that a custom Function keeps on `ctx`, by the references that the garbage collector
+// follows.
+#include <unordered_set>
+
+#include "compat/engine.h"
+#include "origins/origins.h"
+
+namespace vprof {
+namespace {
+
+constexpr size_t kMostTensors = 256;
+
+bool is_array(PyObject* object) {
+  return std::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";
+}
+
+// The part of a tensor that an array from `.numpy()` shows. Undefined for any other array.
+at::Tensor tensor_under(py::handle array) {
+  py::object base = array.attr("base");
+  while (is_array(base.ptr())) {
+    base = base.attr("base");
+  }
+  const at::Tensor* tensor = compat::tensor_of(base.ptr());
+  if (tensor == nullptr || !plain_storage(*tensor->unsafeGetTensorImpl())) {
+    return {};
+  }
+  const py::buffer_info buffer = py::reinterpret_borrow<py::buffer>(array).request();
+  const int64_t item = tensor->element_size();
+  TensorLayout layout;
+  layout.dtype = tensor->dtype();
+  layout.offset =
+      (static_cast<const char*>(buffer.ptr) - static_cast<const char*>(tensor->storage().data())) / item;
+  for (ssize_t dim = 0; dim < buffer.ndim; ++dim) {
+    layout.dims.push_back({buffer.shape[dim], std::abs(buffer.strides[dim]) / item});
+    layout.offset += std::min<int64_t>(0, buffer.strides[dim]) * (buffer.shape[dim] - 1) / item;
+  }
+  return buffer.itemsize == item ? layout.view(tensor->storage()) : *tensor;
+}
+
+// No Python code runs during the walk, so borrowed references stay good.
+struct Walk {
+  struct Item {
+    PyObject *object, *attribute;
+  };
+
+  void add(PyObject* object) {
+    const bool may_lead_on = object && object != context && (PyObject_IS_GC(object) || is_array(object));
+    if (!may_lead_on || PyType_Check(object) || PyModule_Check(object)) {
+      return;
+    }
+    // Most walks are short, and would spend their time in making a set.
+    const bool is_new = items.size() < kShort
+                            ? std::ranges::count(items, object, &Item::object) == 0
+                            : !std::ranges::count(std::span(items).first(kShort), object, &Item::object) &&
+                                  seen.insert(object).second;
+    is_new ? items.push_back({object, attribute}) : void();
+  }
+
+  void add_referents(PyObject* object, size_t most) {
+    if (PyFunction_Check(object)) {  // not its globals
+      add(PyFunction_GET_CLOSURE(object));
+      add(PyFunction_GET_DEFAULTS(object));
+      add(PyFunction_GET_KW_DEFAULTS(object));
+    } else if (const traverseproc traverse = Py_TYPE(object)->tp_traverse) {
+      visits_left = 16 * most;
+      auto visit = [](PyObject* each, void* self) {
+        static_cast<Walk*>(self)->add(each);
+        return static_cast<int>(--static_cast<Walk*>(self)->visits_left == 0);
+      };
+      is_complete &= traverse(object, visit, this) == 0;
+    }
+  }
+
+  static constexpr size_t kShort = 16;
+
+  PyObject* const context;
+  PyObject* attribute = nullptr;
+  c10::SmallVector<Item, kShort> items = {};
+  std::unordered_set<PyObject*> seen = {};
+  size_t visits_left = 0;
+  bool is_complete = true;
+};
+
+}  // namespace
+
+KeptOnContext walk_context(PyObject* context, size_t most) {
+  const auto attributes = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(context, nullptr));
+  Walk walk{context};
+  PyObject* value = nullptr;
+  for (Py_ssize_t at = 0; attributes && PyDict_Next(attributes.ptr(), &at, &walk.attribute, &value);) {
+    PyUnicode_Check(walk.attribute) ? walk.add(value) : void();
+  }
+  KeptOnContext kept;
+  c10::SmallVector<std::pair<py::object, py::object>, 2> arrays;  // reading these may run a collection
+  size_t next = 0;
+  for (; next < std::min(walk.items.size(), most) && kept.tensors.size() < kMostTensors; ++next) {
+    const auto [object, attribute] = walk.items[next];
+    walk.attribute = attribute;
+    if (const at::Tensor* tensor = compat::tensor_of(object)) {
+      kept.tensors.push_back({py::cast<std::string>(attribute), *tensor, false});
+    } else if (is_array(object)) {
+      arrays.emplace_back(py::reinterpret_borrow<py::object>(object),
+                          py::reinterpret_borrow<py::object>(attribute));
+    } else {
+      kept.has_callable |= PyCallable_Check(object);
+      const bool is_boundary = tracker.origins().models.is_module(object) || PyFrame_Check(object) ||
+                               PyGen_Check(object) || compat::is_context(object);
+      is_boundary ? void() : walk.add_referents(object, most);
+    }
+  }
+  kept.is_complete = walk.is_complete && next == walk.items.size();
+  for (const auto& [array, attribute] : arrays) {
+    if (at::Tensor values = tensor_under(array); values.defined()) {
+      kept.tensors.push_back({attribute.cast<std::string>(), std::move(values), true});
+    }
+  }
+  return kept;
+}
+
+}  // namespace vprof
