@@ -172,6 +172,20 @@ bool is_compiled_graph(PyObject* context) {
   return std::string_view(Py_TYPE(context)->tp_name) == "CompiledFunctionBackward";
 }
 
+bool is_torchs_function(PyObject* context) {
+  auto member = [](PyObject* type, const char* name) {
+    return type && PyType_Check(type)
+               ? PyDict_GetItemString(reinterpret_cast<PyTypeObject*>(type)->tp_dict, name)
+               : nullptr;
+  };
+  PyObject* module =
+      member(member(reinterpret_cast<PyObject*>(Py_TYPE(context)), "_forward_cls"), "__module__");
+  const char* text = module && PyUnicode_Check(module) ? PyUnicode_AsUTF8(module) : nullptr;
+  const std::string_view name = text ? text : "";
+  return name.starts_with("torch.") &&
+         !name.starts_with("torch._library.");  // that runs a custom operator's code
+}
+
 bool is_in_backward_of(const PyObject* context) {
   for (const python::RawFrame* frame = python::top_frame(PyThreadState_Get()); frame;
        frame = python::caller(frame)) {

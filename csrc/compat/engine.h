@@ -53,6 +53,9 @@ bool is_context(PyObject* object);
 // Whether it is that of a graph from torch.compile.
 bool is_compiled_graph(PyObject* context);
 
+// Whether the Function is one of torch's own, and keeps nothing of the program's on `ctx`. Needs the GIL.
+bool is_torchs_function(PyObject* context);
+
 // Whether this thread is in a method of that `ctx`, which calls the Function's backward, and not in a hook.
 // Needs the GIL.
 bool is_in_backward_of(const PyObject* context);

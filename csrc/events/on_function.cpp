@@ -87,29 +87,28 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
     return;
   }
   const bool is_new = !site->has_saved;
-  // A graph's `ctx` is torch's own, and its saves are all in `saved_tensors`.
-  const bool is_graph = compat::is_compiled_graph(context);
+  const auto type = tracker.origins().objects.info_of(reinterpret_cast<PyObject*>(Py_TYPE(context)));
+  FunctionFacts& facts = type->function;
+  facts.is_torchs = facts.is_torchs ? *facts.is_torchs : compat::is_torchs_function(context);
   // A tensor that appears on `ctx` late in a run starts an audit, as a new line does.
-  const KeptOnContext glance = is_graph ? KeptOnContext() : walk_context(context, kObjectsAtAGlance);
+  const KeptOnContext glance = *facts.is_torchs ? KeptOnContext() : walk_context(context, kObjectsAtAGlance);
   if (is_new || !glance.tensors.empty()) {
     tracker.values().audits.note_path(*site, glance.tensors.size());
   }
   const bool audited = tracker.auditing && (tracker.values().audits.is_due() || repairing());
   FunctionCall call;
   call.overwritten = on_graph_end(site.get());
-  const auto type = tracker.origins().objects.info_of(reinterpret_cast<PyObject*>(Py_TYPE(context)));
-  const FunctionFacts& facts = type->function;
-  const bool is_torchs = site->flags & kReentrantCheckpoint;
   // Until its backward has run, only a function to call again hints that it is a checkpoint.
-  const bool may_be_checkpoint = facts.nests_passes || (!facts.has_run_backward && glance.has_callable);
-  if (!is_torchs && may_be_checkpoint) {
+  const bool may_be_checkpoint =
+      !*facts.is_torchs && (facts.nests_passes || (!facts.has_run_backward && glance.has_callable));
+  if (may_be_checkpoint) {
     is_new ? tracker.origins().models.search_for_parameters() : void();
     call.waiting = tracker.saves().checkpoints.make_waiting_save(site.get());
   }
-  if (!is_graph && (audited || tracker.values().writer_search.is_wanted() || options().deep)) {
-    watch_kept(call, context, site.get(), is_torchs || facts.nests_passes);
+  if (!*facts.is_torchs && (audited || tracker.values().writer_search.is_wanted() || options().deep)) {
+    watch_kept(call, context, site.get(), facts.nests_passes);
   }
-  if (audited && !is_graph && (is_torchs || facts.nests_passes || !facts.has_run_backward)) {
+  if (audited && (may_be_checkpoint || (site->flags & kReentrantCheckpoint))) {
     sample_outputs(call, node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
   }
   if (call.waiting || !call.kept.empty() || !call.outputs.empty() || !call.overwritten.empty()) {

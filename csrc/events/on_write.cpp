@@ -79,13 +79,31 @@ void Write::exempt_own_save(const c10::TensorImpl& tensor) {
   extras_of(lock, *newest).ignored = op_.batch_norm;
   newest->exempt = true;
   tracker.saves().ignore_writes(lock, *newest);
+  filled_ = {op_.batch_norm ? nullptr : newest, &tensor};
   // What it held before this call says nothing of a recomputation either.
   if (const auto checkpointed = newest->extras->checkpointed) {
     lock.unlock();
     std::lock_guard own(checkpointed->checkpoint->mutex);
-    if (std::exchange(checkpointed->sample, nullptr) && !op_.batch_norm) {
-      filled_ = {checkpointed, &tensor};
-    }
+    checkpointed->sample.reset();
+  }
+}
+
+// From now on it is a save like any other, whose values are those that the operator has left.
+void Write::follow_filled_save() {
+  const auto [save, tensor] = filled_;
+  SaveExtras stale;
+  Locked lock;
+  save->exempt = false;
+  tracker.saves().index_storage(lock, *save, plain_storage(*tensor));
+  std::swap(stale.sample, save->extras->sample);
+  std::swap(stale.fingerprint, save->extras->fingerprint);
+  lock.unlock();
+  options().deep ? add_fingerprint(*save, *tensor) : void();
+  tracker.auditing && !save->replay ? tracker.values().audits.audit(*save, *tensor) : void();
+  if (const auto checkpointed = save->extras->checkpointed) {
+    std::lock_guard own(checkpointed->checkpoint->mutex);
+    checkpointed->sample = (Locked(), save->extras->sample);
+    checkpointed->is_filled_later = true;
   }
 }
 
@@ -95,11 +113,8 @@ void Write::finish(bool bump_may_follow) {
       each.history->after_write(compat::storage_of(*each.tensor), each.ticket);
     }
   }
-  if (const auto& [save, tensor] = filled_; save) [[unlikely]] {
-    auto sample = tracker.values().audits.sample(*tensor, save->saved.site.get());
-    std::lock_guard own(save->checkpoint->mutex);
-    save->sample = std::move(sample);
-    save->is_filled_later = true;
+  if (filled_.first != nullptr) [[unlikely]] {
+    follow_filled_save();
   }
   thread_.last_targets = 0;
   for (const Target& target : targets_) {

@@ -118,6 +118,7 @@ class Write {
     bool hit = false;
   };
 
+  VPROF_RARE void follow_filled_save();
   void finish(bool bump_may_follow);
   VPROF_RARE void announce(const c10::TensorImpl& tensor);
   void touch_saves(Target& target, const Selection* selection);
@@ -129,8 +130,7 @@ class Write {
   uint64_t time_ = 0;
   c10::SmallVector<Target, 2> targets_;
   std::vector<Hit> hits_;
-  std::pair<std::shared_ptr<CheckpointedSave>, const c10::TensorImpl*>
-      filled_;  // its own save, to be sampled
+  std::pair<Save*, const c10::TensorImpl*> filled_;  // its own save, which its node keeps alive
 };
 
 // The storage is being freed on purpose, as FSDP does with parameters that backward will need.

@@ -62,6 +62,7 @@ class Checks {
   void after_fork(const Locked&) { abandon(unreported_); }
 
   ErrorPhrases phrases;
+  std::atomic<bool> has_seen_mismatch{false};       // from then on, a device replays what it has recomputed
   std::atomic<int64_t> looks_left_after_writes{0};  // beyond a first store; see shared_gradients.cpp
 
  private:

@@ -131,10 +131,10 @@ void Experiment::add(Suspicion suspicion) {
   }
   const std::optional<Verdict> last = tracker.checks().last_verdict(trial.subject);
   Budget& budget = tracker.values().budget;
-  // What is known to be a fault needs no more than its effect, which can wait.
-  Budget::Claim claim{.priority = last == Verdict::Harmful   ? Priority::Spare
-                                  : last || trial.is_certain ? Priority::Faulty
-                                                             : Priority::New};
+  // What is known to be a fault lacks only its effect, and what is not known to have changed probably has
+  // not.
+  const bool is_urgent = last != Verdict::Harmful && (last || trial.is_certain);
+  Budget::Claim claim{.priority = is_urgent ? Priority::Faulty : Priority::Spare};
   const int64_t bytes = 2 * layout_of_copies(trial).bytes().end;
   int64_t worked_on = trial.used.numel();
   for (const at::Tensor& gradient : gradients_) {
@@ -311,6 +311,7 @@ void Checks::record_change(Evidence& evidence, const Outcome& outcome) {
 }
 
 void Checks::reset() {
+  has_seen_mismatch = false;
   const auto dropped = (Locked(), std::exchange(subjects_, {}));
 }
 

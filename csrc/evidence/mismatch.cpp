@@ -151,6 +151,7 @@ void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const
   checkpoint.reported = match.result == Match::Differs && !is_cleared;
   lock.unlock();
   if (match.result == Match::Differs) {
+    tracker.checks().has_seen_mismatch = true;
     // The evidence is of the first save that differs, and the experiment was made on this one.
     outcome.subject && !outcome.is_complete && save.saved.site
         ? tracker.values().audits.ask_for_whole(*save.saved.site)
@@ -214,8 +215,8 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
               device, evidence.steps, [=] { return comparison.is_ready() && outcome.is_ready(); }, judge);
   };
   if ((is_certain || !is_at_hand) && values.is_same(result)) {
-    return investigate(thread, {&saved, result, save->saved.site.get(), past, is_certain, /*is_likely=*/false,
-                                false, conclude});
+    return investigate(thread, {&saved, result, save->saved.site.get(), past, is_certain,
+                                /*is_likely=*/tracker.checks().has_seen_mismatch, false, conclude});
   }
   conclude({});
 }

@@ -158,11 +158,17 @@ void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
   // Functions keep one tensor on `ctx` to pass something on from one backward to the next, or as the state of
   // a raw kernel.
   const Moment& write = evidence.write;
-  const bool is_unseen = !write.site || (evidence.facts.contains("traced") &&
-                                         (write.in_backward || is_inside_function(write.site.get())));
+  // Without a copy, any of the operators that wrote may have made the change.
+  const auto& operators = suspect.comparison.writes;
+  const bool is_unfollowed = !write.site && evidence.facts.contains("followed") && !operators.empty();
+  const bool is_from_backward =
+      is_unfollowed ? std::ranges::all_of(operators, &Moment::in_backward) : write.in_backward;
+  const bool is_unseen =
+      (!write.site && !is_unfollowed) ||
+      (evidence.facts.contains("traced") && (write.in_backward || is_inside_function(write.site.get())));
   if (change && suspect.is_on_context && !is_harmless && is_unseen) {
     note_blind_spot(BlindSpot::ContextTensor, suspect.site.get(), evidence.steps, write.site.get());
-  } else if (change && suspect.is_on_context && write.in_backward) {
+  } else if (change && suspect.is_on_context && is_from_backward) {
     is_harmless = true;
   } else if (change) {
     tracker.checks().record_change(evidence, outcome);
@@ -302,9 +308,9 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   // The model may have died by the time of a device's answer, so the name is looked up now. A search is too
   // slow to spend on what is probably healthy: a save that no write has touched, or one whose like was
   // harmless.
-  const auto& claim = suspect.comparison.claim;
-  const bool is_likely = claim && !claim->was_harmless;
-  device.is_cpu() ? void() : name_subject(evidence, !evidence.subject->name && is_likely);
+  const bool is_likely = suspect.comparison.difference && !suspect.comparison.was_harmless;
+  device.is_cpu() ? void()
+                  : name_subject(evidence, !evidence.subject->name && is_likely && suspect.comparison.claim);
   // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
   // these may still be wrong.
   const bool is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);

@@ -12,6 +12,7 @@ namespace vprof {
 
 // What has been seen of a custom Function's class.
 struct FunctionFacts {
+  std::optional<bool> is_torchs;  // under the GIL
   std::atomic<bool> has_run_backward{false};
   std::atomic<bool> nests_passes{false};  // its backward has called the engine
   // What it differentiated there was once equal to what its forward had returned, so it is a reentrant

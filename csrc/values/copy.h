@@ -70,6 +70,7 @@ struct Comparison {
   std::vector<Moment> writes;   // the first few, in order
   // For the first comparison of a history, whose result the budget learns from.
   std::optional<Budget::Claim> claim;
+  bool was_harmless = false;  // the last one of its pair of lines
 
   // These two are for a comparison that was made. The second waits for the device, and sets all but
   // `elements`.

@@ -262,6 +262,7 @@ Comparison OverwriteHistory::compare_with(const c10::Storage& storage, const Ten
     result.unreadable = unreadable_;
     return result;
   }
+  result.was_harmless = claim_.was_harmless;
   result.writers = writers_;
   result.writes = first_writes_;
   if (std::cmp_equal(selected_.size(), overlapping_writes_)) {

@@ -122,9 +122,10 @@ void Recomputation::add(const at::Tensor& tensor, SitePtr site) {
       recomputed.comparison = save->sample->compare(*recomputed.layout, storage);
     }
   }
-  // A raw write to a weight shows in its sample. A device would answer too late, so there it is presumed.
-  if (recomputed.layout && !is_new_memory && save->sample && !save->is_overwritten) {
-    save->is_overwritten = !parts.front().is_cpu() || save->sample->differs(parts.front().storage());
+  // A raw write to a weight shows in its sample. A device would answer too late, and then both are findings.
+  if (recomputed.layout && !is_new_memory && save->sample && parts.front().is_cpu() &&
+      save->sample->differs(parts.front().storage())) {
+    save->is_overwritten = true;
   }
   if (save->recomputed) {
     replaced.push_back(std::exchange(save->recomputed, std::nullopt));

@@ -110,7 +110,7 @@ def test_a_reentrant_recomputations_save_is_shown_under_its_checkpoint_call(tmp_
 
 def test_a_replayed_write_is_shown_under_its_checkpoint_call(tmp_path):
     def program():
-        layers = nn.Sequential(nn.Sigmoid(), nn.Hardtanh(0, 0.5, inplace=True), nn.Linear(3, 1))
+        layers = nn.Sequential(nn.Sigmoid(), nn.SiLU(inplace=True), nn.Linear(3, 1))
         out = checkpoint(layers, gate(), use_reentrant=False)
         out.sum().backward()
 

@@ -171,10 +171,18 @@ class UnderCondition(Stash):
 
 
 @pytest.mark.parametrize("function", [InDict, ThroughHelper, UnderCondition])
-def test_a_tensor_on_ctx_that_may_be_read_is_a_blind_spot(function, audited):
+@pytest.mark.parametrize("written", [False, True])
+def test_a_tensor_on_ctx_is_judged_however_backward_reaches_it(function, written, audited):
     with audited:
-        function.apply(leaf(3), torch.ones(3, device=DEVICE)).sum().backward()
-    assert set(blind_spots(audited)) == {"context_tensor"}
+        scale = torch.ones(3, device=DEVICE)
+        loss = function.apply(leaf(3), scale).sum()  # [apply]
+        if written:
+            scale += 1  # [write]
+        loss.backward()
+    assert (pairs(audited), blind_spots(audited)) == (
+        {("silent", "apply", "write")} if written else set(),
+        {},
+    )
 
 
 @pytest.mark.runs_on("cpu", "cuda", "sim_third_party")  # as CUDA, the simulator cannot resize a storage

@@ -15,6 +15,7 @@ from support.processes import CASES
 
 RANK = Path(__file__).with_name("rank.py")
 LEFT_OUT = {
+    "ddp_raw_write_after_collective",  # numpy needs the CPU
     # It needs gloo's own thread to move a version, and that thread has only an alias of the tensor.
     "ddp_all_gather_reused_output",
     # Their meshes are on the CPU. test_healthy_training.py has FSDP on the device.

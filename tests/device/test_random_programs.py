@@ -9,6 +9,7 @@ import torch_vprof
 from device.helpers import added_by_recording, digest
 from device.targets import ACCELERATORS, DEVICE
 from simulator import control
+from support.checkpoints import OwnCheckpoint
 from support.random_programs import (
     BUMPING,
     SILENT,
@@ -52,6 +53,8 @@ def test_audits_find_what_they_find_on_the_cpu(tmp_path):
         machine = UnseenMachine(seed, device=device, dtype=torch.float32)
         return record_unseen(machine, make_unseen_program(seed, "all"), tmp_path / f"{device}{seed}.bin")[0]
 
+    with torch_vprof.record(tmp_path / "first.bin"):  # from then on it is known to be a checkpoint
+        OwnCheckpoint.apply(torch.sin, torch.ones(1, requires_grad=True)).backward()
     expected, found = ([kinds(seed, device) for seed in range(40)] for device in ("cpu", DEVICE))
     assert set().union(*expected) == {"silent", "shared_gradient", "recompute_mismatch"}
     assert found == expected

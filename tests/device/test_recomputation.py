@@ -37,6 +37,8 @@ def gradient_of(wrap, later, as_argument=False):
 @pytest.mark.parametrize("kind", KINDS)
 def test_changed_state_is_found(kind, audited):
     assert not torch.allclose(gradient_of(KINDS[kind], 2.0), gradient_of(KINDS[kind], 1.0))
+    with audited:  # a framework's own is known by having once recomputed its output
+        gradient_of(KINDS[kind], 1.0)
     assert_harmless(audited, lambda: gradient_of(KINDS[kind], 2.0))
     finding = only_finding(audited)
     assert (finding["kind"], finding["raised"]) == ("recompute_mismatch", False)
@@ -151,6 +153,12 @@ class InChunks(torch.autograd.Function):
                 result = ctx.function(chunk)
             torch.autograd.backward(result, part)
         return None, torch.cat([chunk.grad for chunk in chunks])
+
+
+def test_a_function_that_has_never_recomputed_its_output_is_a_blind_spot(audited):
+    with audited:
+        gradient_of(type("Unknown", (OwnCheckpoint,), {}).apply, 2.0)
+    assert (pairs(audited), set(blind_spots(audited))) == (set(), {"nested_backward"})
 
 
 def test_recomputing_in_chunks_is_no_finding(audited):

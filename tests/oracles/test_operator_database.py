@@ -118,7 +118,7 @@ class Keep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        (_,) = ctx.saved_tensors
+        ctx.saved_tensors[0].data_ptr()  # as a raw kernel reads it
         return gradient, None
 
 

@@ -145,7 +145,7 @@ def test_lines_and_modules_are_those_of_the_uncompiled_model(tmp_path):
         with torch_vprof.record(tmp_path / name) as recording:
             loss = prepare(model)(torch.ones(2, 3, dtype=torch.long)).sum()
             for parameter in model.parameters():
-                parameter.data.zero_()
+                parameter.data.mul_(1.5)
             loss.backward()
         sides = [each["saved"] for each in results(recording)["findings"]]
         return sorted((tags_at(side, __file__), side["modules"]) for side in sides)

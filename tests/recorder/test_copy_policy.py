@@ -192,7 +192,7 @@ LIMITED = """
 
     class Keep(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x, saved: ctx.save_for_backward(saved) or x.clone())
-        backward = staticmethod(lambda ctx, gradient: (ctx.saved_tensors and gradient, None))
+        backward = staticmethod(lambda ctx, gradient: (ctx.saved_tensors[0].data_ptr() and gradient, None))
 
     def step(saved, write):
         loss = Keep.apply(torch.ones((), requires_grad=True), saved)

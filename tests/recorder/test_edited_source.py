@@ -66,7 +66,7 @@ def test_old_and_reloaded_code_each_get_their_own_text(model, recording):
         step(old)
         step(importlib.reload(model).forward)
     text = str(recording.report())
-    assert re.findall(r"edited_model.py:(\d)\s+in\s+forward,\s+by \w+Backward0.*\n *(.*)", text) == [
+    assert sorted(re.findall(r"edited_model.py:(\d)\s+in\s+forward,\s+by \w+Backward0.*\n *(.*)", text)) == [
         ("2", "y = x.exp()"),
         ("3", "y = x.tanh()"),
     ]

@@ -117,8 +117,8 @@ def test_no_hook_of_a_model_or_a_function_runs_on_another_thread(compiled, recor
     assert {each for each in threads if each[0] != threading.get_ident()} == set()
 
 
-@pytest.mark.parametrize("stages", [40, 3000])
-def test_a_long_chain_of_aliases_in_a_backward_is_read_or_given_up(stages, tmp_path, monkeypatch, audited):
+def test_a_read_is_seen_through_a_long_chain_of_aliases(tmp_path, monkeypatch, audited):
+    stages = 3000
     stage = "        s{1} = s{0}.contiguous() if g.dim() else None\n        s{1} = s{0}.reshape(3)\n"
     stage += "        s{1} = s{0}.view(3)\n"
     (tmp_path / f"chain{stages}.py").write_text(
@@ -134,7 +134,7 @@ def test_a_long_chain_of_aliases_in_a_backward_is_read_or_given_up(stages, tmp_p
         loss = importlib.import_module(f"chain{stages}").Scale.apply(torch.ones(3, requires_grad=True), scale)
         scale += 1
         loss.sum().backward()
-    assert results(audited)["findings"] if stages == 40 else blind_spots(audited) == {"context_tensor": 1}
+    assert only_finding(audited)["kind"] == "silent"
 
 
 class Double(torch.autograd.Function):
@@ -251,7 +251,10 @@ def test_deep_sees_one_element_wherever_it_is_kept(use, tmp_path):
         loss = use(torch.ones(1, requires_grad=True), scale).sum()
         scale.numpy()[12_345] = 2
         loss.backward()
-    assert only_finding(recording)["kind"] == "silent"
+    if use == Stash.apply:  # a raw kernel may change what is on `ctx` on purpose
+        assert (results(recording)["findings"], blind_spots(recording)["context_tensor"]) == ([], 1)
+    else:
+        assert only_finding(recording)["kind"] == "silent"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="only the running thread pays for its trace function")

@@ -85,7 +85,7 @@ def test_what_is_no_fault_or_is_ignored_is_analysed_once_and_never_reported(
         for _ in range(4):
             (no_fault() + spoiled()).backward()
     nodes = {item.node for item in read_trace(tmp_path / "trace.bin").evidence}
-    assert nodes == {"GatherBackward0", "ExpBackward0"}
+    assert nodes == {"ExpBackward0"}
     assert (caplog.records, len(analyses), results(recording)["suppressed"]) == ([], 1, 1)
 
 

@@ -177,7 +177,7 @@ def test_a_freed_save_whose_values_are_not_used_is_no_finding(tmp_path):
             hidden.untyped_storage().resize_(0)
             loss.backward()
     job = load_sound(tmp_path / "trace.bin")
-    assert job.findings == () and [spot.reason for spot in job.traces[0].blind_spots] == ["freed_storage"]
+    assert (job.findings, job.traces[0].blind_spots) == ((), ())
 
 
 def test_a_freed_save_that_kills_the_process(tmp_path):

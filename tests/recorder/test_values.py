@@ -46,7 +46,7 @@ def test_the_worst_is_shown_whichever_module_had_it(recording):
 def test_a_change_is_called_rounding_only_if_every_element_is(dtype, change, is_rounding, recording):
     with recording:
         saved = torch.rand(1000).add(1).to(dtype)
-        loss = times(saved)
+        loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
         change(saved.data)
         loss.backward()
     assert ("no more than rounding" in " ".join(str(recording.report()).split())) == is_rounding

@@ -412,10 +412,10 @@ def test_a_count_of_audited_steps_is_a_lower_bound(show, tmp_path):
 
     job = record_job(tmp_path, program)
     page = show(job)
-    seen = job.findings[1].count
-    assert seen < 20 and page.locator(".heat td").all_inner_texts() == ["20", f"≥{seen}"]
-    assert f"at least {seen} times" in page.locator("#finding-2").inner_text()
-    assert "at least" not in page.locator("#finding-1").inner_text()
+    seen = job.findings[0].count
+    assert seen < 20 and page.locator(".heat td").all_inner_texts() == [f"≥{seen}", "20"]
+    assert f"at least {seen} times" in page.locator("#finding-1").inner_text()
+    assert "at least" not in page.locator("#finding-2").inner_text()
 
 
 def test_a_restart_that_succeeded_follows_the_failure(show):

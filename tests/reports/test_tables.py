@@ -19,6 +19,7 @@ from support.jobs import cli, cli_json, traces
 
 COLUMNS = (
     "kind cause write_file write_line write_op saved_file saved_line tensor module count first_step last_step"
+    " effect"
 )
 OFFENDERS = ["rank", *COLUMNS.split()]
 

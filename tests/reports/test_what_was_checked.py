@@ -73,7 +73,7 @@ class KeepsOnContext(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * ctx.table[:4]
+        return gradient * ctx.table[0, 0]
 
 
 class RunsAPass(torch.autograd.Function):
@@ -93,7 +93,9 @@ def unaudited():
 
 
 def on_context():
-    KeepsOnContext.apply(gate()).sum().backward()  # [context_tensor]
+    result = KeepsOnContext.apply(gate())  # [context_tensor]
+    result.grad_fn.table.numpy()[0] = 2
+    result.sum().backward()
 
 
 def replaced():

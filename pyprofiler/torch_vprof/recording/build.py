@@ -37,11 +37,12 @@ _FLAGS = [
 ]
 # The folders of csrc/, lowest first. Each includes only those before it.
 LAYERS = ("compat", "trace", "core", "origins", "saves", "values", "evidence", "events", "hooks")
-# Torch's headers take most of the time, so the sources are compiled as two units. That also lets the hot path
-# inline across files.
+# Torch's headers take most of the time, so the sources are compiled as two units. All that a healthy step runs
+# is in the first, so that it inlines across files.
+_RARELY_RUN = ("compat", "values", "evidence")
 _UNITS = {
-    "recorder": [f"{folder}/*.cpp" for folder in LAYERS[1:]],
-    "bindings": ["compat/*.cpp", "module.cpp"],
+    "hot": [f"{folder}/*.cpp" for folder in LAYERS if folder not in _RARELY_RUN],
+    "rest": [*(f"{folder}/*.cpp" for folder in _RARELY_RUN), "module.cpp"],
 }
 _LOG_LINES = 25
 _ABANDONED_SECONDS = 24 * 3600

@@ -44,7 +44,15 @@ RANKS: Columns = {
     "writes": int,
     "audited_steps": int,
 }
-BLIND_SPOTS: Columns = {"reason": str, "count": int, "ranks": list, "file": str, "line": int, "stack": list}
+BLIND_SPOTS: Columns = {
+    "reason": str,
+    "count": int,
+    "ranks": list,
+    "file": str,
+    "line": int,
+    "stack": list,
+    "write_stack": list,
+}
 
 
 def findings(job: Job) -> Iterator[Cells]:
@@ -81,8 +89,9 @@ def ranks(job: Job) -> Iterator[Cells]:
 def blind_spots(job: Job) -> Iterator[Cells]:
     for spot in joined_blind_spots(job.traces):
         frame = spot.location.shown
+        stacks = stack_to_list(spot.location), stack_to_list(spot.write)
         place = (frame.file, frame.line) if frame else (None, None)
-        yield (spot.reason, spot.occurrences, list(spot.ranks), *place, stack_to_list(spot.location))
+        yield (spot.reason, spot.occurrences, list(spot.ranks), *place, *stacks)
 
 
 def encodable(text: str) -> str:

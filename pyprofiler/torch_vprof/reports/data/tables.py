@@ -36,4 +36,4 @@ def _column(name: str, kind: type, values: tuple[Any, ...]) -> "pd.Series[Any]":
         return pd.Series([value and rows.encodable(value) for value in values], dtype=str)
     if kind is int:
         return pd.Series(values, dtype="Int64" if name.endswith(_NULLABLE) else "int64")
-    return pd.Series(values, dtype=bool if kind is bool else object)
+    return pd.Series(values, dtype=kind if kind in (bool, float) else object)

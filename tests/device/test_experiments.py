@@ -1,0 +1,169 @@
+"""A replay or a watch decides whether a change mattered, and leaves training as it was."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from device.helpers import assert_harmless, catch_up, leaf
+from device.targets import DEVICE
+from support.raw import alias
+from support.tags import blind_spots, counters, only_finding, pairs, results, tags_at
+
+
+def test_the_effect_is_that_on_the_gradient_which_the_hooks_have_made(recording):
+    calls, gradients = [], []
+
+    def program():
+        x = torch.tensor([1.0, 2.0], device=DEVICE, requires_grad=True)
+        result = x.relu()
+        result.register_hook(lambda gradient: calls.append(1) or gradient * (2 + x.detach()))
+        result.grad_fn.register_hook(lambda *_: calls.append(2))
+        result.data[:1].zero_()
+        result.sum().backward()
+        gradients.append(x.grad)
+
+    assert_harmless(recording, program)
+    assert only_finding(recording)["effect"] == pytest.approx(3 / 5)
+    assert calls == [1, 2] * len(gradients) and gradients[-1].tolist() == [0, 4]
+    assert str(recording.report()).split("\n\n")[0].count("gradient 60% wrong") == 1
+    assert recording.report().offenders["effect"].tolist() == pytest.approx([0.6])
+
+
+def test_an_unpack_hook_runs_once(recording):
+    unpacked = []
+    with recording, torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: unpacked.append(1) or x):
+        first, second = leaf(3) * 1, leaf(3) * 1
+        loss = (first * second).sum()
+        first.data.mul_(2)
+        second.data.mul_(2)
+        loss.backward()
+    assert len(unpacked) == 2
+    assert [finding["effect"] for finding in results(recording)["findings"]] == pytest.approx([1, 1])
+
+
+def test_of_two_changed_saves_only_the_one_that_matters_is_a_finding(recording):
+    with recording:
+        x, weight = leaf(1, 2, 4), leaf(2, 2, 1).detach()
+        loss = F.conv1d(x, weight).sum()  # [conv]
+        x.data.add_(1)
+        weight.data.mul_(3)  # [weight]
+        loss.backward()
+    assert pairs(recording) == {("silent", "conv", "weight")}
+    assert only_finding(recording)["effect"] == pytest.approx(2)
+
+
+def test_the_node_of_a_write_to_a_view_is_replayed(recording):
+    with recording:
+        base, factor = leaf(2, 3) * 1, torch.ones(3, device=DEVICE)
+        base[0].mul_(factor)
+        factor.data.mul_(3)
+        base.sum().backward()
+    assert only_finding(recording)["effect"] == pytest.approx(2**0.5)
+
+
+def test_silent_findings_go_by_their_effect(recording):
+    with recording:
+        for factor in (1.5, 9):
+            small = leaf(3).exp()
+            small.data.mul_(1.1)
+            large = leaf(3).exp()
+            large.data.mul_(factor)
+            small.sum().backward()
+            large.sum().backward()
+    assert [finding["effect"] for finding in results(recording)["findings"]] == pytest.approx(
+        [8, 0.1], rel=1e-4
+    )
+
+
+def test_a_harmless_pair_is_tried_ever_more_rarely_and_found_once_it_does_harm(unaudited):
+    with unaudited:
+        for step in range(200):
+            result = leaf(8).relu()
+            result.data.mul_(2 if step < 120 else -1)
+            result.sum().backward()
+            catch_up()
+            if step == 119:
+                assert (pairs(unaudited), counters(unaudited)["copies"] < 12) == (set(), True)
+    assert only_finding(unaudited)["effect"] == pytest.approx(1)
+
+
+def test_a_harmless_raw_write_to_a_large_save_is_cleared_by_a_whole_copy(audited):
+    with audited:
+        for _ in range(5):
+            result = leaf(70, 80).relu()  # [relu]
+            alias(result).mul_(2)
+            result.sum().backward()
+            catch_up()
+    assert pairs(audited) == set()
+    assert [tags_at(spot, __file__) for spot in results(audited)["blind_spots"]] == [["relu"]]
+
+
+def test_a_change_that_cannot_be_decided_names_both_lines(recording):
+    class Scatter(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, buffer):
+            ctx.save_for_backward(buffer)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            buffer = ctx.saved_tensors[0].data
+            return buffer.index_copy_(0, torch.arange(3, device=DEVICE), gradient).clone(), None
+
+    with recording:
+        buffer = torch.zeros(3, device=DEVICE)
+        loss = Scatter.apply(leaf(3), buffer).sum()  # [apply]
+        buffer.data.add_(5)  # [write]
+        loss.backward()
+    (spot,) = [spot for spot in results(recording)["blind_spots"] if spot["reason"] != "not_audited"]
+    lines = tags_at(spot, __file__), tags_at({"stack": spot["write_stack"]}, __file__)
+    assert (pairs(recording), spot["reason"], lines) == (set(), "undecided_change", (["apply"], ["write"]))
+
+
+class Accumulate(torch.autograd.Function):
+    """As in Megatron and Transformer Engine, the layers' backwards share a buffer on `ctx`."""
+
+    @staticmethod
+    def forward(ctx, x, total, raw):
+        ctx.total, ctx.raw = total, raw
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (alias(ctx.total) if ctx.raw else ctx.total).add_(gradient)
+        return gradient, None, None
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_buffer_that_backwards_share_is_no_finding_however_the_engine_is_called(raw, audited):
+    with audited:
+        for _ in range(5):
+            total = torch.zeros(3, device=DEVICE)
+            result = Accumulate.apply(Accumulate.apply(leaf(3), total, raw), total, raw)
+            torch.autograd.Variable._execution_engine.run_backward(
+                (result,),
+                (torch.ones_like(result),),
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
+            catch_up()
+    assert (pairs(audited), set(blind_spots(audited))) == (set(), {"context_tensor"} if raw else set())
+
+
+def test_a_recomputation_that_differs_has_an_effect(audited):
+    state = {"scale": 1.0}
+    with audited:
+        for _ in range(4):
+            state["scale"] = 1.0
+            result = checkpoint(
+                lambda x: x.exp() * (x.detach() * state["scale"]), leaf(5), use_reentrant=False
+            )
+            state["scale"] = 3.0
+            result.sum().backward()
+            catch_up()
+    finding = only_finding(audited)
+    assert (finding["kind"], finding["effect"]) == ("recompute_mismatch", pytest.approx(2))
