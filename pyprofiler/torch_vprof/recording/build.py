@@ -37,7 +37,7 @@ _FLAGS = [
 ]
 # The folders of csrc/, lowest first. Each includes only those before it.
 LAYERS = ("compat", "trace", "core", "origins", "saves", "values", "evidence", "events", "hooks")
-# Torch's headers take most of the time, so the sources are compiled as two units. All that a healthy step runs
+# Torch's headers take most of the time, so the sources are compiled as two units. What a plain step runs
 # is in the first, so that it inlines across files.
 _RARELY_RUN = ("compat", "values", "evidence")
 _UNITS = {
