@@ -12,12 +12,23 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
              py::handle facts) {
   auto phrase = [&](const char* name) { return facts.attr(name).cast<std::string>(); };
   auto text_of = [](py::handle fact) { return fact.attr("text").cast<std::string>(); };
+  using Reasons = decltype(ErrorPhrases::overlap);
+  auto reasons = [&](const char* name) {
+    Reasons found;
+    for (const auto [fact, reason] : facts.attr(name).cast<py::dict>()) {
+      found.emplace_back(reason.cast<std::string>(), text_of(fact));
+    }
+    return found;
+  };
   tracker.checks().phrases = {phrase("FREED_GRAPH_ERROR"),
                               phrase("REENTRANT_GRAD_ERROR"),
                               text_of(facts.attr("CHECKPOINT_ERROR")),
                               phrase("LEAF_WRITE_ERROR"),
                               phrase("LEAF_VIEW_WRITE_ERROR"),
                               phrase("VIEW_WRITE_ERROR"),
+                              phrase("VIEW_MODIFIED_ERROR"),
+                              reasons("INFERENCE_ERRORS"),
+                              reasons("OVERLAP_ERRORS"),
                               text_of(facts.attr("READY_TWICE_ERROR")),
                               {}};
   for (const py::handle fact : facts.attr("FREED_STORAGE_ERRORS")) {
@@ -30,6 +41,7 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
   hook_autograd();
   hook_dispatcher();
   hook_addresses();
+  hook_modes();
   tracker.origins().sites.on_new_site = [] {
     hook_autograd();
     hook_dispatcher();

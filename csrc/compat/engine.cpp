@@ -201,6 +201,25 @@ bool can_run_twice(Node& node) {
   return type.starts_with("N5torch8autograd9generated") && type.find("Rnn") == std::string_view::npos;
 }
 
+std::pair<int64_t, int64_t> size_of_results(Node& node) {
+  std::pair<int64_t, int64_t> size;
+  for (size_t output = 0; output < node.num_outputs(); ++output) {
+    if (!node.task_should_compute_output(output)) {
+      continue;
+    }
+    const auto& edge = node.next_edge(output);
+    const auto& input = edge.function->input_metadata(edge.input_nr);
+    int64_t elements = 1;
+    for (const c10::SymInt& each :
+         input.is_cpp_nested_tensor() ? c10::SymIntArrayRef() : input.shape_as_dim_vector()) {
+      elements *= each.maybe_as_int().value_or(1);
+    }
+    size.first += elements;
+    size.second += elements * static_cast<int64_t>(input.dtype().itemsize());
+  }
+  return size;
+}
+
 std::vector<at::Tensor> run_node(Node& node, std::vector<at::Tensor> gradients) {
   struct Silence final : c10::WarningHandler {
     void process(const c10::Warning&) override {}

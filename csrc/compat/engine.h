@@ -64,6 +64,9 @@ bool is_in_backward_of(const PyObject* context);
 // layers' kernels do in their workspace.
 bool can_run_twice(Node& node);
 
+// The elements and the bytes of the gradients that the running pass needs of it.
+std::pair<int64_t, int64_t> size_of_results(Node& node);
+
 // Runs it as the engine does, but without its hooks. The gradients that the pass does not need are undefined.
 std::vector<at::Tensor> run_node(Node& node, std::vector<at::Tensor> gradients);
 

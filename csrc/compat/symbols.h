@@ -1,4 +1,4 @@
-// The functions of libtorch that hooks/autograd.cpp redirects, by the start of their mangled names. The
+// The functions of libtorch that hooks/ redirects, by the start of their mangled names. The
 // parameter types that follow vary between releases.
 #pragma once
 
@@ -28,6 +28,12 @@ constexpr std::string_view kResizeBytesCpu = "_ZN2at6native16resize_bytes_cpuEPN
 constexpr std::string_view kResizeBytesCuda = "_ZN2at6native17resize_bytes_cudaEPN3c1011StorageImplEm";
 constexpr std::string_view kResizeBytesOther =
     "_ZN2at6native19resize_bytes_nocudaERKN3c107StorageERKNS1_6SymIntE";
+
+constexpr std::string_view kCachedCast = "_ZN2at8autocast11cached_castE";
+constexpr std::string_view kClearCasts = "_ZN2at8autocast11clear_cacheEv";
+constexpr std::string_view kSetAutogradState = "_ZN3c1013AutogradState13set_tls_stateES0_";
+constexpr std::string_view kTensorConstructor =
+    "_ZN3c1010TensorImplC1EONS_7StorageENS_14DispatchKeySetEN6caffe28TypeMetaE$";
 
 // Of CPython, and whole. Only a checked build redirects it.
 constexpr const char* kCurrentPythonThread =

@@ -94,6 +94,11 @@ VPROF_INLINE inline uint32_t version_of(const c10::TensorImpl& tensor) {
   return counter ? counter->version_.load(std::memory_order_relaxed) : 0;
 }
 
+// Whether a view, a detached tensor or a save has it too.
+VPROF_INLINE inline bool shares_counter(const c10::TensorImpl& tensor) {
+  return (tensor.version_counter().*member(Counter{})).use_count() > 1;
+}
+
 using WeakCounter = c10::weak_intrusive_ptr<
     std::remove_pointer_t<decltype(counter_of(std::declval<const c10::TensorImpl&>()))>>;
 

@@ -25,6 +25,8 @@ struct PassOutcome {
   // The last read. Under the lock, and kept only with nan=True.
   std::optional<Moment> last_saved;
   const Node* last_reader = nullptr;
+  // The nodes of the last few leaves that were lent a gradient. Under the lock.
+  std::vector<compat::NodePtr> borrowers;
 };
 
 struct Pass : std::enable_shared_from_this<Pass> {

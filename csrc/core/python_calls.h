@@ -31,6 +31,9 @@ class Gil {
     return error_[0] ? reinterpret_cast<PyTypeObject*>(error_[0])->tp_name : "";
   }
 
+  // Its traceback so far, or null.
+  py::handle traceback() const { return error_[2]; }
+
  private:
   bool held_;
   PyGILState_STATE state_{};

@@ -74,6 +74,7 @@ struct ThreadState : Running {
   uint32_t number;
   int depth;                         // inside a writing kernel, or inside the recorder itself
   bool runs_for_others;              // it is one of the engine's threads
+  uint16_t inference_entry;          // see origins/origins.h
   Recomputation* recomputation;      // of the non-reentrant checkpoint whose save is being unpacked
   const c10::TensorImpl* last_leaf;  // see hooks/autograd.cpp; it may have died
   EventClock clock;

@@ -47,7 +47,8 @@ bool hook_after_node(ThreadState& thread);
 bool hook_after_hooks(ThreadState& thread);
 // Before the node runs, with nan=True or an experiment.
 void prepare_node(ThreadState& thread);
-// After a check that may have given the experiment work.
+// After the node has fetched a save, if it has an experiment and had no hook after it until then. Otherwise
+// the engine might be going through those now.
 void follow_trials(ThreadState& thread);
 
 // on_backward.cpp. Null where the pass cannot be followed.

@@ -60,6 +60,7 @@ void end_pass(Pass& pass, bool raised) {
   const uint64_t time = this_thread().clock.now();
   {
     Checkpoints::Replayed dropped;
+    std::vector<compat::NodePtr> borrowers;
     const Locked lock;
     if (!tracker.traces().remove_pass(lock, pass)) {
       dropped = tracker.saves().checkpoints.forget_replayed(lock);
@@ -68,6 +69,7 @@ void end_pass(Pass& pass, bool raised) {
     if (pass.outer) {
       return;
     }
+    borrowers.swap(pass.outcome->borrowers);
     if (pass.is_step) {
       tracker.values().budget.end_step(lock);
       tracker.origins().collectives.note_pass(lock, pass.call.time);

@@ -69,19 +69,26 @@ const c10::StorageImpl* storage_of_values(const at::Tensor& tensor) {
 
 }  // namespace
 
-void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>>& outputs) {
+void on_function_forward(Node* node, const std::vector<std::optional<at::Tensor>>& outputs) {
   ThreadState& thread = this_thread();
-  PyObject* context = thread.depth == 0 ? compat::python_context(node) : nullptr;
-  if (context == nullptr || compat::is_tracing()) {
+  auto is_view = [](const auto& output) {
+    return output && output->defined() && compat::protected_view(*output->unsafeGetTensorImpl());
+  };
+  PyObject* context = node ? compat::python_context(*node) : nullptr;
+  if ((context == nullptr && std::ranges::none_of(outputs, is_view)) || thread.depth > 0 ||
+      compat::is_tracing()) {
     return;
   }
-  tracker.python_node_type.store(&typeid(node), std::memory_order_relaxed);
   const SitePtr site = current_site(thread);
   for (const auto& output : outputs) {
-    output && output->defined()
+    is_view(output)
         ? tracker.origins().protected_tensors.note_function_output(*output->unsafeGetTensorImpl(), node, site)
         : void();
   }
+  if (context == nullptr) {
+    return;
+  }
+  tracker.python_node_type.store(&typeid(*node), std::memory_order_relaxed);
   python_calls::Gil gil;
   if (!gil || !site) {
     return;
@@ -109,7 +116,7 @@ void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>
     watch_kept(call, context, site.get(), facts.nests_passes);
   }
   if (audited && (may_be_checkpoint || (site->flags & kReentrantCheckpoint))) {
-    sample_outputs(call, node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
+    sample_outputs(call, *node, outputs, {.site = site, .thread = thread.number, .time = thread.clock.now()});
   }
   if (call.waiting || !call.kept.empty() || !call.outputs.empty() || !call.overwritten.empty()) {
     call.type = type;
@@ -124,6 +131,8 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
   // A leaf's node has no results, and a hook would alter whether it takes its gradient without a copy.
   if (shared_.watches_any() && node.num_outputs() != 0) {
     hook_after_hooks(thread);
+  } else if (shared_.wants_results()) {
+    hook_after_node(thread);
   }
   // The program's own hooks on the node are to see the new values.
   if (context_ != nullptr && repairing() && tracker.values().budget.bytes_held(Use::Backup) != 0) {
@@ -141,7 +150,7 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
                                                  : void();
       save->consumed = true;
     }
-    follow_trials(thread);
+    thread.experiment&& thread.experiment->has_trials() ? void(hook_after_node(thread)) : void();
     for (const auto& [save, comparison] : std::exchange(call_->overwritten, {})) {
       judge_earlier_comparison(thread, *save, comparison);
     }
@@ -195,6 +204,7 @@ void PythonNodeRun::before_backward(const std::vector<at::Tensor>& gradients) {
 }
 
 std::vector<at::Tensor> PythonNodeRun::after_backward(std::vector<at::Tensor> results) {
+  shielded([&] { shared_.note_results(results); });
   std::exception_ptr refusal;
   shielded([&] { refusal = restoration_ ? restoration_->end(results) : nullptr; });
   if (refusal) {

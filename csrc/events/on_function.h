@@ -10,8 +10,9 @@ namespace vprof {
 
 struct FunctionCall;
 
-// A Function's forward has returned these outputs. Needs the GIL if the node is Python's.
-void on_function_forward(Node& node, const std::vector<std::optional<at::Tensor>>& outputs);
+// A Function's forward has returned these outputs. It has no node where they need no gradient. Needs the GIL
+// if the node is Python's.
+void on_function_forward(Node* node, const std::vector<std::optional<at::Tensor>>& outputs);
 
 inline bool runs_python(Node& node) {
   return &typeid(node) == tracker.python_node_type.load(std::memory_order_relaxed) ||

@@ -11,6 +11,10 @@ using torch::autograd::variable_list;
 struct BeforeNode final : compat::OwnPreHook {
   variable_list operator()(const variable_list& gradients) override {
     ThreadState& thread = this_thread();
+    if (thread.node == nullptr) {
+      return gradients;
+    }
+    thread.had_no_post_hook = std::ranges::all_of(thread.node->post_hooks(), compat::is_own);
     shielded([&] {
       thread.experiment ? thread.experiment->note_gradients(gradients) : void();
       thread.python ? thread.python->before_backward(gradients) : void();
@@ -46,9 +50,9 @@ template <typename Own>
 constexpr auto is_hook = [](const auto& hook) { return dynamic_cast<Own*>(hook.get()) != nullptr; };
 
 // The engine goes through a node's hooks without a lock, so they may change only while no other thread's pass
-// can be in that node. One that frees its graph shares it with none.
+// can be in that node.
 bool may_change_hooks(const Locked& lock, const ThreadState& thread) {
-  return !thread.keep_graph || tracker.traces().runs_alone(lock, *thread.pass);
+  return tracker.traces().runs_alone(lock, *thread.pass);
 }
 
 template <typename Own, typename Hooks>
@@ -85,8 +89,8 @@ bool hook_after_hooks(ThreadState& thread) {
 
 void prepare_node(ThreadState& thread) {
   Node& node = *thread.node;
-  if (thread.experiment && !thread.experiment->watches() &&
-      (!node.tensor_pre_hooks().empty() || !node.pre_hooks().empty()) && !hook_before_node(thread)) {
+  const bool has_pre_hooks = !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty();
+  if (has_pre_hooks && !hook_before_node(thread) && thread.experiment && !thread.experiment->watches()) {
     thread.experiment->end(nullptr);
   }
   if (options().nan || (thread.experiment && !node.post_hooks().empty())) {
@@ -95,9 +99,15 @@ void prepare_node(ThreadState& thread) {
 }
 
 void follow_trials(ThreadState& thread) {
-  // Where the node has hooks, the engine may be going through them now.
-  if (thread.experiment && thread.experiment->has_trials() && thread.node->post_hooks().empty()) {
-    hook_after_node(thread);
+  auto& hooks = thread.node->post_hooks();
+  // Hooks that an unpack hook has just added come before the later saves, one of which may need a trial.
+  if (!thread.experiment->has_trials() && hooks.empty()) {
+    return;
+  }
+  // A node that frees its saves is run by no other thread.
+  if (const Locked lock; !thread.keep_graph || may_change_hooks(lock, thread)) {
+    thread.had_no_post_hook = true;
+    hooks.insert(hooks.begin(), std::make_unique<AfterNode>());
   }
 }
 

@@ -116,13 +116,15 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
   } else if (!repaired && may_have_changed(save) &&
              !tracker.checks().check_for_freed_storage(thread, saved, save, result)) {
     check_values(thread, saved, save, result);
+    if (save.hooked && !save.replay && save.extras && !save.extras->checkpointed) {
+      check_unpacked(thread, saved, save, result);
+    }
   }
   if (save.extras && save.extras->checkpointed) {
     check_recomputed(thread, saved, save.extras->checkpointed, result);
   }
   if (thread.experiment != nullptr) {
     save.hooked || repaired ? thread.experiment->note_unpacked(saved, result) : void();
-    follow_trials(thread);
   }
   note_read(thread, save);
   if (save.counted_checkpoint) [[unlikely]] {

@@ -220,6 +220,24 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
   });
 }
 
+void Write::note_data_of_weight(const c10::TensorImpl& tensor, const c10::TensorImpl& values) {
+  ThreadState& thread = this_thread();
+  if (const c10::StorageImpl* storage = plain_storage(values);
+      storage != nullptr && thread.depth == 0 && recording() && compat::was_told_to_require_grad(tensor) &&
+      !(storage == plain_storage(tensor) && TensorLayout(values) == TensorLayout(tensor))) {
+    const Moment write = Write(thread, data_assignment).moment(values);
+    tracker.origins().last_writes.note_weight(Locked(), storage, write);
+  }
+}
+
+void Write::on_error(const std::exception& error, const std::vector<at::Tensor>& arguments) {
+  std::vector<at::Tensor> targets;
+  for (const Target& target : targets_) {
+    targets.push_back(compat::borrow(*target.tensor));
+  }
+  tracker.checks().on_refused_operator(op_, targets, arguments, error);
+}
+
 void on_shrink(const c10::StorageImpl& storage, size_t new_bytes) {
   ThreadState& thread = this_thread();
   SitePtr site = thread.depth == 0 ? site_if_recording(thread) : SitePtr();

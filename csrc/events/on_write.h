@@ -110,6 +110,11 @@ class Write {
   // For a write that is no operator: `tensor.data = values`.
   static void assign_data(const c10::TensorImpl& tensor, const std::function<void()>& assign,
                           const c10::TensorImpl& values);
+  // Before that, while autocast has casts.
+  VPROF_RARE static void note_data_of_weight(const c10::TensorImpl& tensor, const c10::TensorImpl& values);
+
+  // The operator has raised. These are those of its arguments that still exist.
+  VPROF_RARE void on_error(const std::exception& error, const std::vector<at::Tensor>& arguments);
 
  private:
   struct Target {

@@ -20,14 +20,38 @@ Moment write_moment(ThreadState& thread, SitePtr site, Op* op, const c10::Tensor
   return write;
 }
 
+namespace {
+
+[[gnu::noinline]] void remember_write(const Locked& lock, const WriteFacts& facts,
+                                      const c10::TensorImpl& tensor, const c10::StorageImpl* weight) {
+  const Moment write{SitePtr::reclaim_copy(facts.site),
+                     facts.op,
+                     facts.version,
+                     facts.device_stream,
+                     facts.thread,
+                     facts.time,
+                     this_thread().node != nullptr};
+  LastWrites& writes = tracker.origins().last_writes;
+  facts.bumped ? writes.note(lock, compat::counter_of(tensor), write) : void();
+  weight&& writes.has_casts() ? writes.note_weight(lock, weight, write) : void();
+}
+
+}  // namespace
+
 void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const c10::TensorImpl& tensor,
                const c10::StorageImpl* storage, NamedTensor* name) {
-  if (name != nullptr ? name->parameter : compat::is_trained_leaf(tensor)) {
+  const bool is_weight = name != nullptr ? name->parameter : compat::is_trained_leaf(tensor);
+  const bool is_audited = tracker.auditing.load(std::memory_order_relaxed);
+  if (is_weight) {
     tracker.last_parameter_write.store(write.time, std::memory_order_relaxed);
-    if (tracker.auditing.load(std::memory_order_relaxed) && this_thread().pass == nullptr) [[unlikely]] {
+    if (is_audited && this_thread().pass == nullptr) [[unlikely]] {
       tracker.values().audits.note_update(
           lock, {.site = SitePtr::reclaim_copy(write.site), .op = write.op, .time = write.time});
     }
+  }
+  if (is_audited || compat::shares_counter(tensor) ||
+      (is_weight && tracker.origins().last_writes.has_casts())) {
+    remember_write(lock, write, tensor, is_weight ? storage : nullptr);
   }
   trace.append({.time = write.time,
                 .value = static_cast<uint64_t>(storage ? compat::bytes_in(tensor) : 0),

@@ -12,7 +12,9 @@ struct ErrorPhrases {
   std::string freed_graph;
   std::string reentrant_checkpoint;
   std::string checkpoint_error;  // the name of a class
-  std::string leaf, view_of_leaf, protected_view;
+  std::string leaf, view_of_leaf, protected_view, modified_view;
+  // By the reason that the evidence gives, which may have several.
+  std::vector<std::pair<std::string, std::string>> inference, overlap;
   std::string ready_twice;
   std::vector<std::string> freed_storage;
 };
@@ -46,10 +48,19 @@ class Checks {
 
   // refusals.cpp
   VPROF_RARE void on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message);
-  VPROF_RARE void on_refused_view(const compat::ViewMeta& view);
+  // With `through_base`, the write has succeeded, and it is the view's next use that is refused.
+  VPROF_RARE void on_refused_view(const compat::ViewMeta& view, bool through_base);
+  // These two look at any error, and do nothing unless it is one that they know.
+  VPROF_RARE void on_refused_inference(const at::Tensor& tensor, const std::exception& error);
+  VPROF_RARE void on_refused_operator(Op& op, const std::vector<at::Tensor>& targets,
+                                      const std::vector<at::Tensor>& arguments, const std::exception& error);
   // An error with this text was not caught, or caused one that was not. `lines` are those of its traceback,
   // innermost first. Returns whether it was a refusal.
   bool on_uncaught_error(std::string_view text, const std::vector<int>& lines);
+
+  // shared_gradients.cpp. A Function has given a leaf a gradient in memory that something else holds too.
+  void note_lent_gradient(const c10::TensorImpl& gradient);
+  bool is_lent(const c10::StorageImpl* storage);
 
   // unreported.cpp. `pass` may be null.
   void add_unreported(const Locked& lock, const std::shared_ptr<Trace>& trace, uint32_t record,
@@ -99,8 +110,7 @@ class Checks {
 
   void forget_earlier_step(const Locked& lock, const Pass& pass);
   Arrival arrival_of(const Pass& pass) const;
-  void hold_refusal(const c10::TensorImpl& tensor, const char* reason, const std::string& phrase,
-                    const std::function<Origin(const Site*)>& find_origin);
+  void hold_refusal(Evidence evidence, const Moment& refused, const std::string& phrase);
   Unreported take_unreported(const PassOutcome* own);
   VPROF_RARE static void report(const Unreported& records_due, bool may_raise);
 
@@ -110,6 +120,7 @@ class Checks {
   ska::flat_hash_map<const c10::StorageImpl*, Moment> freeings_;
   std::list<FreedRead> freed_reads_;
   ska::flat_hash_set<uint64_t> harmless_paths_;
+  Swept<ska::flat_hash_map<const c10::StorageImpl*, WeakStorage>> lent_;
   std::vector<Arrival> arrivals_;
   std::vector<const Node*> ready_nodes_;  // only ever compared
   uint64_t saves_at_last_arrival_ = 0;
@@ -121,8 +132,19 @@ class Checks {
 // conflicts.cpp. `node` is null where the save is none of its own.
 VPROF_RARE void record_conflict(ThreadState& thread, Node* node, const SavedVariable& saved, bool raised,
                                 const Repair& repair);
+// A recomputation has raised in the unpack hook of this save. A selective checkpoint does so where a result
+// that it kept has been written.
+VPROF_RARE void explain_mutated_cache(ThreadState& thread, const Save& save);
 // PyTorch stops at the first conflict. This records those that the failing pass would have met next.
 void record_waiting_conflicts(ThreadState& thread, GraphTask& task);
+
+// stale_casts.cpp. Autocast has taken `cast` from its cache, or has just put it there, and some weight has
+// been written since the cache was empty.
+void check_cached_cast(const at::Tensor& weight, const at::Tensor& cast, bool is_new);
+
+// unpacked.cpp. On an audited step, an unpack hook has returned `result` for this save.
+VPROF_RARE void check_unpacked(ThreadState& thread, const SavedVariable& saved, Save& save,
+                               const at::Tensor& result);
 
 // graph_errors.cpp. The running node has raised.
 VPROF_RARE void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& error);

@@ -1,4 +1,6 @@
 // Conflicts: saves whose version has moved, at which PyTorch raises.
+#include <pybind11/stl.h>
+
 #include "evidence/checks.h"
 
 namespace vprof {
@@ -85,6 +87,31 @@ void record_conflict(ThreadState& thread, Node* node, const SavedVariable& saved
   } else {
     record_evidence(evidence);
   }
+}
+
+// The checkpoint raises in Python, so its traceback is all that tells of the operator and of its result.
+void explain_mutated_cache(ThreadState& thread, const Save& save) {
+  Evidence evidence("conflict", thread);
+  const SitePtr site = current_site(thread);
+  {
+    const python_calls::Gil gil;
+    const py::object found = gil && site && gil.traceback()
+                                 ? python_calls::call("find_cached_result", py::make_tuple(gil.traceback()))
+                                 : py::object();
+    if (!found || found.is_none()) {
+      return;
+    }
+    const auto [result, version, op, frames] =
+        found.cast<std::tuple<py::object, uint32_t, std::string, std::vector<std::string>>>();
+    const at::Tensor& tensor = *compat::tensor_of(result.ptr());
+    evidence.set_tensor(nullptr, tensor);
+    evidence.saved = {.site = extend_site(*site, frames, std::nullopt), .version = version};
+    evidence.write = tracker.origins().last_writes.last_bump(*tensor.unsafeGetTensorImpl());
+    evidence.add_text("cached", op);
+  }
+  evidence.raised = true;
+  evidence.add_moment("twin", save.moment());
+  record_evidence(evidence);
 }
 
 void record_waiting_conflicts(ThreadState& thread, GraphTask& task) {

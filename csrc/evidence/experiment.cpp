@@ -36,7 +36,16 @@ void make_copies(Trial& trial) {
   trial.old = is_all ? old : part.view(old.storage());
 }
 
-// Throws where a gradient is sparse, or lies on another device than the first.
+// The values of a sparse gradient, where it has the indices of the other.
+at::Tensor dense_part(const at::Tensor& gradient, const at::Tensor& other) {
+  const auto own = compat::sparse_parts(gradient), others = compat::sparse_parts(other);
+  const bool is_alike =
+      !own.empty() && own.size() == others.size() && gradient.is_cpu() &&
+      std::equal(own.begin() + 1, own.end(), others.begin() + 1, std::mem_fn(&at::Tensor::equal));
+  return is_alike ? own.front() : gradient;
+}
+
+// Throws where a gradient cannot be compared, or lies on another device than the first.
 std::shared_ptr<PendingDifference> difference_of(const std::vector<at::Tensor>& results,
                                                  const std::vector<at::Tensor>& reference,
                                                  c10::Device device) {
@@ -51,10 +60,11 @@ std::shared_ptr<PendingDifference> difference_of(const std::vector<at::Tensor>& 
     if (!reference[index].defined() || reference[index].numel() == 0 || reference[index]._is_zerotensor()) {
       continue;
     }
-    if (!plain_storage(*reference[index].unsafeGetTensorImpl()) || reference[index].device() != device) {
+    const at::Tensor values = dense_part(reference[index], results[index]);
+    if (!plain_storage(*values.unsafeGetTensorImpl()) || reference[index].device() != device) {
       throw std::runtime_error("the gradient cannot be compared");
     }
-    sum.add_all(results[index], reference[index]);
+    sum.add_all(dense_part(results[index], reference[index]), values);
   }
   return std::make_shared<PendingDifference>(sum);
 }
@@ -79,6 +89,7 @@ Experiment::Experiment(ThreadState& thread, const std::vector<at::Tensor>& gradi
 
 Experiment::~Experiment() {
   shielded([&] { end(nullptr); });
+  tracker.values().budget.bytes_held(Use::Snapshot) -= bytes_;
   thread_.experiment = nullptr;
 }
 
@@ -124,26 +135,31 @@ void Experiment::add(Suspicion suspicion) {
   // Part of a tensor of indices or offsets, put back, may lead a kernel out of bounds.
   const bool is_safe =
       trial.past.is_whole || !c10::isIntegralType(trial.used.scalar_type(), /*includeBool=*/false);
-  const bool is_possible =
-      !has_ended_ && thread_.reader() && !compat::may_be_capturing(device) && (is_python_ || hold_inputs());
+  const bool is_repeat = !is_python_ && std::ranges::count(trials_, trial.saved, &Trial::saved) != 0;
+  const bool is_possible = !has_ended_ && !is_repeat && thread_.reader() &&
+                           !compat::may_be_capturing(device) && (is_python_ || hold_inputs());
   if (!is_possible) {
     return trial.conclude({});
   }
   const std::optional<Verdict> last = tracker.checks().last_verdict(trial.subject);
   Budget& budget = tracker.values().budget;
-  // What is known to be a fault lacks only its effect, and what is not known to have changed probably has
-  // not.
-  const bool is_urgent = last != Verdict::Harmful && (last || trial.is_certain);
+  // What has been judged before can wait, and what is not known to have changed probably has not.
+  const bool is_urgent = last ? last == Verdict::Untested : trial.is_certain;
   Budget::Claim claim{.priority = is_urgent ? Priority::Faulty : Priority::Spare};
   const int64_t bytes = 2 * layout_of_copies(trial).bytes().end;
-  int64_t worked_on = trial.used.numel();
+  // The results of two runs are held at a time, and an embedding's are far larger than its saves.
+  const auto [results, result_bytes] =
+      is_python_ ? std::pair<int64_t, int64_t>() : compat::size_of_results(*thread_.node);
+  int64_t worked_on = trial.used.numel() + results;
   for (const at::Tensor& gradient : gradients_) {
     worked_on += gradient.defined() ? 2 * gradient.numel() : 0;
   }
   try {
     if (trial.past.put_back && (is_python_ || is_safe) && (trial.is_certain || trial.is_likely || last) &&
-        budget.grant_experiment(claim, device, worked_on, bytes)) {
+        budget.grant_experiment(claim, device, worked_on, bytes + 2 * result_bytes)) {
       make_copies(trial);
+      budget.bytes_held(Use::Snapshot) += bytes;
+      bytes_ += bytes;
     }
   } catch (const std::exception&) {
     // Out of memory, or the old values have just been evicted.
@@ -155,7 +171,7 @@ void Experiment::add(Suspicion suspicion) {
       ++tracker.experiments;
     }
     ReadWatch& watch = watches_.emplace_back(std::move(trial));
-    watch.trial.is_array ? watch.note(watch.trial.used, ReadWatch::Access::Read) : void();
+    watch.trial.is_array ? watch.note(watch.trial.used, ReadWatch::Access::Opaque) : void();
   } else if (trial.old.defined()) {
     trials_.push_back(std::move(trial));
   } else {
@@ -191,6 +207,15 @@ void Experiment::replay() {
   const c10::Device device = trials_.front().used.device();
   const Unobserved unobserved(device);
   const c10::AutoGradMode no_graph(false);
+  // A Jacobian-vector product differentiates this pass by a gradient that is all zeros.
+  std::vector<std::shared_ptr<Download>> were_zeros;
+  for (at::Tensor& gradient : gradients_) {
+    if (gradient.defined() && (gradient.requires_grad() || gradient._fw_grad(0).defined())) {
+      const at::Tensor is_zero = gradient.eq(0).all();
+      were_zeros.push_back(std::make_shared<Download>(is_zero));
+      gradient = gradient.add(is_zero.to(gradient.scalar_type()));
+    }
+  }
   const Given all_old = [](const Trial& each) -> const at::Tensor& { return each.old; };
   const std::vector<at::Tensor> reference = run_with(all_old);
   const auto total = difference_of(run_with([](const Trial& each) -> const at::Tensor& { return each.now; }),
@@ -209,7 +234,7 @@ void Experiment::replay() {
   const bool is_complete = std::ranges::all_of(trials_, [](const Trial& each) { return each.past.is_whole; });
   for (size_t index = 0; index < trials_.size(); ++index) {
     auto wait = [=, subject = trials_[index].subject]() -> Outcome {
-      const Values values = total->wait().values;
+      Values values = total->wait().values;
       // Two changes may do harm only together.
       const bool is_others_doing = std::ranges::any_of(alone, has_changed) && !has_changed(alone[index]);
       if (values.changed == 0 || is_others_doing) {
@@ -218,7 +243,11 @@ void Experiment::replay() {
       if (has_changed(noise) && values.relative <= kAboveNoise * noise->wait().values.relative) {
         return {Verdict::Undecided, -1, subject, is_complete};
       }
-      return {Verdict::Harmful, is_complete ? values.relative : -1, subject, is_complete};
+      values = !alone.empty() && has_changed(alone[index]) ? alone[index]->wait().values : values;
+      const bool is_measured = is_complete && std::ranges::none_of(were_zeros, [](const auto& flag) {
+                                 return *flag->template wait<bool>();
+                               });
+      return {Verdict::Harmful, is_measured ? values.relative : -1, subject, is_complete};
     };
     const auto last = !alone.empty() ? alone.back() : noise ? noise : total;
     trials_[index].outcome = {wait, [last] { return last->ready(); }};

@@ -67,14 +67,16 @@ struct Trial : Suspicion {
 class ReadWatch {
  public:
   enum class Access {
-    Read,     // also by code that we cannot see into, which may write too
+    Read,
+    Select,   // of some elements, by index
+    Opaque,   // by code that we cannot see into, which may read, write or both
     Update,   // a write that uses the old values
     Refill,   // one that does not
     Unknown,  // one of which we cannot tell
   };
 
-  explicit ReadWatch(Trial trial)
-      : trial(std::move(trial)), layout_(*this->trial.used.unsafeGetTensorImpl()) {}
+  // Takes the GIL, as does finish().
+  explicit ReadWatch(Trial trial);
   bool overlaps(const at::Tensor& tensor) const;
   // Before the access.
   void note(const at::Tensor& tensor, Access access);
@@ -83,15 +85,21 @@ class ReadWatch {
   Trial trial;
 
  private:
-  void compare_reads();
+  int64_t count_owners() const;
+  void follow_last_work() const;
+  void compare_reads(bool needs_all = false);
   at::Tensor elements_read() const;
 
   TensorLayout layout_;
+  int64_t owners_;  // at the start
+  std::shared_ptr<compat::DeviceEvent> last_work_;
   std::vector<TensorLayout> reads_, refills_;
   bool is_refilled_ = false;
+  bool are_reads_opaque_ = false;
+  bool was_last_written_ = false;
   bool is_uncertain_ = false;  // from now on
   Verdict verdict_ = Verdict::Harmless;
-  at::Tensor has_read_a_change_, may_have_read_a_change_;
+  at::Tensor has_read_a_change_, may_have_read_a_change_, was_rewritten_;
 };
 
 // Goes around the thread's node.
@@ -138,6 +146,7 @@ class Experiment {
   std::vector<at::Tensor> gradients_;
   std::vector<std::pair<const SavedVariable*, at::Tensor>> unpacked_;
   std::vector<Trial> trials_;
+  int64_t bytes_ = 0;  // of the trials' copies
   const Given* given_ = nullptr;
   std::vector<ReadWatch> watches_;
   std::optional<at::CallbackHandle> callback_;

@@ -38,22 +38,26 @@ bool Checks::check_for_freed_storage(ThreadState& thread, const SavedVariable& s
   if (evidence.role) {  // one of torch's own nodes, which is about to run its kernels
     read.key = record_evidence(evidence);
   }
-  // Whether the node uses the values shows in a replay with any two sets of them.
-  if (evidence.role && result.is_floating_point() && !compat::may_be_capturing(result.device())) {
-    const at::Tensor zeros = (Unobserved(result.device()), at::zeros(result.sizes(), result.options()));
-    const Past ones{TensorLayout(*zeros.unsafeGetTensorImpl()), false, true,
-                    [](const at::Tensor& copy) { copy.fill_(1); }};
-    investigate(thread,
-                {.saved = &saved,
-                 .used = zeros,
-                 .site = save.site,
-                 .past = ones,
-                 .is_certain = true,
-                 .conclude = [outcome = read.outcome](const PendingOutcome& found) { *outcome = found; }});
-  }
+  const bool can_be_tried = evidence.role && thread.experiment && result.is_floating_point() &&
+                            !compat::may_be_capturing(result.device());
+  const auto outcome = read.outcome;
   thread.read_freed = true;
   lock.lock();
   freed_reads_.push_back(std::move(read));
+  lock.unlock();
+  // Whether the node uses the values shows in a replay with any two sets of them.
+  if (can_be_tried) {
+    const at::Tensor zeros =
+        (Unobserved(result.device()), at::zeros({}, result.options()).expand(result.sizes()));
+    const Past ones{TensorLayout(*zeros.unsafeGetTensorImpl()), false, true,
+                    [](const at::Tensor& copy) { copy.fill_(1); }};
+    investigate(thread, {.saved = &saved,
+                         .used = zeros,
+                         .site = save.site,
+                         .past = ones,
+                         .is_certain = false,
+                         .conclude = [outcome](const PendingOutcome& found) { *outcome = found; }});
+  }
   return true;
 }
 

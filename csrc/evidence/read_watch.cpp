@@ -2,7 +2,8 @@
 //
 // A read is judged not when it is made, but before the next write and when the node ends. A kernel that we
 // cannot see into may take the address in order to fill the tensor, and an update may undo the change. In
-// both cases the values are the saved ones again by then.
+// both cases the values are the saved ones again by then. Where such a kernel has left yet other values, it
+// is unknown whether it read any.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/zeros.h>
 
@@ -22,14 +23,22 @@ std::optional<Access> access_by(const c10::OperatorHandle& handle, size_t positi
   using Key = c10::DispatchKey;
   const std::string& name = handle.operator_name().name;
   const c10::Argument& argument = handle.schema().arguments().at(position);
-  const bool is_composite = handle.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
-                            !handle.hasKernelForDispatchKey(tensor.options().computeDispatchKey());
   const bool is_torchs = name.starts_with("aten::") || name.starts_with("c10d::");
+  // A library's kernel is registered as a composite wherever it names no backend.
+  const bool is_composite = is_torchs && handle.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+                            !handle.hasKernelForDispatchKey(tensor.options().computeDispatchKey());
   const bool takes_shape = name.ends_with("_like") || name.starts_with("aten::new_") ||
                            name.starts_with("aten::sym_") || name.starts_with("aten::is_") ||
                            name == "aten::record_stream";
-  if (is_composite || handle.hasTag(at::Tag::inplace_view) ||
-      (is_torchs && takes_shape && !argument.is_out())) {
+  // `tensor_split` and its like read their sizes from a tensor themselves.
+  if (is_composite && position > 0 && c10::isIntegralType(tensor.scalar_type(), false) &&
+      !name.ends_with("_as") && name != "aten::to") {
+    return Access::Read;
+  }
+  if (!is_torchs || name == "aten::resize_") {
+    return Access::Opaque;
+  }
+  if (is_composite || handle.hasTag(at::Tag::inplace_view) || (takes_shape && !argument.is_out())) {
     return std::nullopt;
   }
   const c10::AliasInfo* alias = argument.alias_info();
@@ -37,13 +46,12 @@ std::optional<Access> access_by(const c10::OperatorHandle& handle, size_t positi
     return Access::Unknown;
   }
   if (alias == nullptr) {
-    return Access::Read;
+    const bool selects = name == "aten::index" || name.ends_with("_select") || name == "aten::gather" ||
+                         name == "aten::take" || name == "aten::embedding";
+    return selects && position == 0 ? Access::Select : Access::Read;
   }
   if (!alias->isWrite()) {
     return std::nullopt;  // it makes a view
-  }
-  if (!is_torchs) {
-    return Access::Update;
   }
   const bool fills = name.ends_with(":copy_") || name.ends_with("_foreach_copy_") ||
                      name.ends_with(":fill_") || name.ends_with("zero_");
@@ -67,6 +75,32 @@ at::Tensor bytes_in(const at::Tensor& mask, const TensorLayout& layout, int64_t 
 
 }  // namespace
 
+ReadWatch::ReadWatch(Trial trial)
+    : trial(std::move(trial)), layout_(*this->trial.used.unsafeGetTensorImpl()), owners_(count_owners()) {
+  if (!this->trial.used.is_cpu()) {
+    const compat::DeviceScope device(this->trial.used.device());
+    last_work_ = std::make_shared<compat::DeviceEvent>(this->trial.used.device());
+    last_work_->record();
+  }
+}
+
+int64_t ReadWatch::count_owners() const {
+  const python_calls::Gil gil;
+  const bool has_object = gil && trial.saved != nullptr;
+  return trial.used.storage().use_count() + (has_object ? compat::object_of(trial.used).ref_count() : 0);
+}
+
+// The backward may have switched streams since. Needs an Unobserved.
+void ReadWatch::follow_last_work() const {
+  if (last_work_) {
+    last_work_->block_current_stream();
+    for (const at::Tensor* each :
+         {&trial.old, &trial.now, &has_read_a_change_, &may_have_read_a_change_, &was_rewritten_}) {
+      each->defined() ? compat::use_on_current_stream(each->storage()) : void();
+    }
+  }
+}
+
 bool ReadWatch::overlaps(const at::Tensor& tensor) const {
   return !is_refilled_ && tensor.defined() &&
          plain_storage(*tensor.unsafeGetTensorImpl()) == plain_storage(*trial.used.unsafeGetTensorImpl()) &&
@@ -83,19 +117,24 @@ void ReadWatch::note(const at::Tensor& tensor, Access access) {
   if (std::ranges::any_of(refills_, holds_it)) {
     return;
   }
-  if (access != Access::Read || reads_.size() >= kMostRegions) {
+  const bool writes = access > Access::Opaque;
+  if (writes || access == Access::Select || (access == Access::Opaque) != are_reads_opaque_ ||
+      reads_.size() >= kMostRegions) {
     compare_reads();
   }
+  are_reads_opaque_ = access == Access::Opaque;
+  was_last_written_ = writes;
+  is_uncertain_ |= access == Access::Unknown;
   if (access == Access::Refill && region == layout_) {
     is_refilled_ = true;
   } else if (access == Access::Refill && refills_.size() < kMostRegions) {
     refills_.push_back(region);
-  } else if (access == Access::Read || access == Access::Update) {
+  } else if (!writes || trial.saved != nullptr) {
+    // What is only added to on `ctx` is an accumulator, such as a weight's `main_grad`.
+    is_uncertain_ |= access == Access::Refill;
     std::ranges::any_of(reads_, holds_it) ? void() : reads_.push_back(region);
-  } else {
-    is_uncertain_ = true;
-    reads_.push_back(region);
   }
+  access == Access::Select ? compare_reads(/*needs_all=*/true) : void();
 }
 
 // For each element, whether it was read before any refill. Undefined where that would take too much memory.
@@ -118,7 +157,8 @@ at::Tensor ReadWatch::elements_read() const {
   return bytes_in(mask, layout_, span.begin).any(-1);
 }
 
-void ReadWatch::compare_reads() {
+// With `needs_all`, it is unknown which of the elements were read.
+void ReadWatch::compare_reads(bool needs_all) {
   if (reads_.empty()) {
     return;
   }
@@ -126,14 +166,29 @@ void ReadWatch::compare_reads() {
   Verdict verdict = has_read_all && !is_uncertain_ ? Verdict::Untested : Verdict::Undecided;
   try {
     const Unobserved unobserved(trial.used.device());
+    follow_last_work();
     const at::Tensor read = trial.old.defined() && !has_read_all ? elements_read() : at::Tensor();
     // The backward may have freed the memory.
     const at::Tensor live = layout_.view(trial.used.storage());
     if (trial.old.defined() && live.defined() && (has_read_all || read.defined())) {
-      at::Tensor stale = differs(readable(live), trial.old).logical_and_(differs(trial.now, trial.old));
-      stale = (has_read_all ? stale : stale.logical_and_(read)).any();
-      at::Tensor& flag = is_uncertain_ ? may_have_read_a_change_ : has_read_a_change_;
-      flag = flag.defined() ? flag.logical_or(stale) : stale;
+      auto add = [](at::Tensor& flag, const at::Tensor& more) {
+        flag = flag.defined() ? flag.logical_or(more) : more;
+      };
+      const at::Tensor present = readable(live);
+      at::Tensor changed = differs(trial.now, trial.old);
+      changed = has_read_all ? changed : changed.logical_and_(read);
+      const at::Tensor stale = differs(present, trial.old).logical_and_(changed), any = stale.any();
+      are_reads_opaque_ ? add(was_rewritten_, differs(present, trial.now).logical_and_(changed).any())
+                        : void();
+      const at::Tensor surely = !needs_all     ? any
+                                : has_read_all ? stale.all()
+                                               : stale.eq(read).all().logical_and_(any);
+      add(may_have_read_a_change_, any);
+      is_uncertain_
+          ? void()
+          : add(has_read_a_change_,
+                was_rewritten_.defined() ? surely.logical_and(was_rewritten_.logical_not()) : surely);
+      last_work_ ? last_work_->record() : void();
       verdict = trial.past.is_whole ? Verdict::Harmless : Verdict::Undecided;
     }
   } catch (const std::exception&) {
@@ -145,11 +200,20 @@ void ReadWatch::compare_reads() {
 
 PendingOutcome ReadWatch::finish() {
   compare_reads();
+  // It has been kept for later, as a pipeline does to compute the weight's gradient in a pause.
+  if (verdict_ == Verdict::Harmless && !is_refilled_ && count_owners() > owners_) {
+    is_uncertain_ = true;
+    reads_.push_back(layout_);
+    compare_reads();
+  }
   const Unobserved unobserved(trial.used.device());
+  follow_last_work();
   auto download = [](const at::Tensor& flag) {
     return flag.defined() ? std::make_shared<Download>(flag) : nullptr;
   };
-  const auto surely = download(has_read_a_change_);
+  // One on `ctx` that is read and then written is the Function's own state, such as a running maximum.
+  const bool is_state = trial.saved == nullptr && was_last_written_;
+  const auto surely = is_state ? nullptr : download(has_read_a_change_);
   const auto maybe = download(may_have_read_a_change_);
   // A watch learns nothing from a whole copy unless a part has left it undecided.
   const Outcome outcome{verdict_, -1, trial.subject, trial.past.is_whole || verdict_ != Verdict::Undecided};
@@ -165,7 +229,7 @@ PendingOutcome ReadWatch::finish() {
 
 void Experiment::note_address(const at::Tensor& tensor) {
   for (ReadWatch& watch : watches_) {
-    watch.note(tensor, Access::Read);
+    watch.note(tensor, Access::Opaque);
   }
 }
 

@@ -1,4 +1,6 @@
-// Writes that autograd refuses: to a leaf that requires grad, or to a view that it cannot give a new history.
+// What PyTorch refuses outside backward: a write to a leaf that requires grad, to a view that it cannot give
+// a new history, or to memory that overlaps; the use of such a view once its base has been written; and an
+// inference tensor outside its mode.
 //
 // Libraries provoke that error as a probe, and Dynamo meets it on fake tensors and recovers. Whether it will
 // be caught cannot be known when it is raised. So a refusal first counts as a blind spot, and becomes
@@ -35,30 +37,66 @@ const char* reason_of(torch::autograd::CreationMeta creation) {
   }
 }
 
-}  // namespace
-
-// `tensor` is the leaf, or the base of the view.
-void Checks::hold_refusal(const c10::TensorImpl& tensor, const char* reason, const std::string& phrase,
-                          const std::function<Origin(const Site*)>& find_origin) {
+// The present line, as the write of a forbidden_write.
+Evidence forbidden_write(std::string_view reason, const c10::TensorImpl& tensor) {
   ThreadState& thread = this_thread();
-  if (thread.depth > 0) {
-    return;
-  }
-  std::list<Refusal> held;
-  Refusal& refusal =
-      held.emplace_back(Refusal{Evidence("forbidden_write", thread), phrase, lines_of_stack(thread)});
-  Evidence& evidence = refusal.evidence;
-  evidence.raised = true;
+  Evidence evidence("forbidden_write", thread);
   evidence.add_text("refused", reason);
   evidence.write = {.site = current_site(thread), .thread = thread.number, .time = evidence.read.time};
   evidence.set_tensor(nullptr, compat::borrow(tensor));
-  const Origin origin = find_origin(evidence.write.site.get());
+  tracker.origins().graphs.add_line_of_write(evidence.write, tensor, /*by_version=*/true);
+  return evidence;
+}
+
+void set_origin(Evidence& evidence, const Origin& origin) {
   evidence.saved = origin.made;
   evidence.node = origin.node;
   evidence.add_flag("approximate", origin.approximate);
-  tracker.origins().graphs.add_line_of_write(evidence.write, tensor, /*by_version=*/true);
+}
+
+bool may_explain() {
+  return recording() && this_thread().depth == 0;
+}
+
+const std::pair<std::string, std::string>* find_reason(
+    const std::vector<std::pair<std::string, std::string>>& reasons, const std::exception& error) {
+  const auto* torchs = dynamic_cast<const c10::Error*>(&error);
+  const std::string_view message = torchs ? torchs->what_without_backtrace() : "";
+  const auto found = std::ranges::find_if(
+      reasons, [&](const auto& each) { return message.find(each.second) != std::string_view::npos; });
+  return found != reasons.end() ? &*found : nullptr;
+}
+
+bool repeats_elements(const at::Tensor& tensor) {
+  return plain_storage(*tensor.unsafeGetTensorImpl()) &&
+         std::ranges::any_of(TensorLayout(*tensor.unsafeGetTensorImpl()).dims,
+                             [](const auto& dim) { return dim.size > 1 && dim.stride == 0; });
+}
+
+// An argument that shares a part of the target's memory, or else all of it.
+const at::Tensor* overlapping_input(const at::Tensor& target, const std::vector<at::Tensor>& arguments) {
+  const c10::TensorImpl& written = *target.unsafeGetTensorImpl();
+  const at::Tensor* found = nullptr;
+  int given = 0;
+  for (const at::Tensor& each : arguments) {
+    const c10::TensorImpl& read = *each.unsafeGetTensorImpl();
+    if (plain_storage(written) && plain_storage(read) == plain_storage(written) &&
+        overlaps(TensorLayout(read), TensorLayout(written)) && (&read != &written || ++given > 1)) {
+      found = found && TensorLayout(read) == TensorLayout(written) ? found : &each;
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+void Checks::hold_refusal(Evidence given, const Moment& refused, const std::string& phrase) {
+  std::list<Refusal> held;
+  Refusal& refusal = held.emplace_back(Refusal{std::move(given), phrase, lines_of_stack(this_thread())});
+  Evidence& evidence = refusal.evidence;
+  evidence.raised = true;
   name_subject(evidence, /*search=*/false);
-  note_blind_spot(BlindSpot::CaughtError, evidence.write.site.get(), evidence.steps);
+  note_blind_spot(BlindSpot::CaughtError, refused.site.get(), evidence.steps);
   const Locked lock;
   refusals_.splice(refusals_.begin(), held);
   const auto same =
@@ -69,16 +107,75 @@ void Checks::hold_refusal(const c10::TensorImpl& tensor, const char* reason, con
 }
 
 void Checks::on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message) {
-  const bool is_view = message.starts_with(phrases.view_of_leaf);
-  hold_refusal(leaf, is_view ? "view_of_leaf" : "leaf", phrases.leaf,
-               [&](const Site*) { return tracker.origins().protected_tensors.origin_of_leaf(leaf); });
+  if (may_explain()) {
+    Evidence evidence =
+        forbidden_write(message.starts_with(phrases.view_of_leaf) ? "view_of_leaf" : "leaf", leaf);
+    set_origin(evidence, tracker.origins().protected_tensors.origin_of_leaf(leaf));
+    hold_refusal(evidence, evidence.write, phrases.leaf);
+  }
 }
 
-void Checks::on_refused_view(const compat::ViewMeta& view) {
-  hold_refusal(*view.get_backward_view().base_.unsafeGetTensorImpl(), reason_of(view.get_creation_meta()),
-               phrases.protected_view, [&](const Site* write) {
-                 return tracker.origins().protected_tensors.origin_of_view(view, write);
-               });
+void Checks::on_refused_view(const compat::ViewMeta& view, bool through_base) {
+  if (!may_explain()) {
+    return;
+  }
+  const c10::TensorImpl& base = *view.get_backward_view().base_.unsafeGetTensorImpl();
+  Evidence evidence = forbidden_write(reason_of(view.get_creation_meta()), base);
+  const Moment refused = evidence.write;
+  set_origin(evidence, tracker.origins().protected_tensors.origin_of_view(
+                           view, through_base ? nullptr : refused.site.get()));
+  if (through_base) {
+    evidence.write = tracker.origins().last_writes.last_bump(base);
+    evidence.add_moment("use", refused);
+  }
+  hold_refusal(evidence, refused, through_base ? phrases.modified_view : phrases.protected_view);
+}
+
+void Checks::on_refused_inference(const at::Tensor& tensor, const std::exception& error) {
+  const auto* reason = find_reason(phrases.inference, error);
+  if (reason == nullptr || !may_explain()) {
+    return;
+  }
+  Evidence evidence = forbidden_write(reason->first, *tensor.unsafeGetTensorImpl());
+  const auto parts = plain_parts(tensor);
+  evidence.kind = "inference_tensor";
+  evidence.saved = evidence.write;
+  evidence.write =
+      tracker.origins().inference.entry_of(*(parts.empty() ? tensor : parts.front()).unsafeGetTensorImpl());
+  hold_refusal(evidence, evidence.saved, reason->second);
+}
+
+void Checks::on_refused_operator(Op& op, const std::vector<at::Tensor>& targets,
+                                 const std::vector<at::Tensor>& arguments, const std::exception& error) {
+  // A foreach operator moves the versions itself.
+  if (const auto made = std::ranges::find_if(targets, &at::Tensor::is_inference); made != targets.end()) {
+    on_refused_inference(*made, error);
+  }
+  const auto* reason = find_reason(phrases.overlap, error);
+  if (reason == nullptr || !may_explain() || targets.empty()) {
+    return;
+  }
+  const bool is_own = reason->first == "self_overlap";
+  auto target = std::ranges::find_if(targets, [&](const at::Tensor& each) {
+    return is_own ? repeats_elements(each) : overlapping_input(each, arguments) != nullptr;
+  });
+  const bool is_known = target != targets.end() || targets.size() == 1;
+  target = target != targets.end() ? target : targets.begin();
+  const c10::TensorImpl& tensor = *target->unsafeGetTensorImpl();
+  Evidence evidence = forbidden_write(reason->first, tensor);
+  evidence.write.op = &op;
+  if (!is_known) {
+    evidence.subject.reset();
+  } else if (is_own && repeats_elements(*target)) {
+    evidence.add_json("strides", c10::str(target->strides()));
+  } else if (const at::Tensor* input = overlapping_input(*target, arguments);
+             input && input->dtype() == target->dtype()) {
+    evidence.add_json("shift", std::to_string(input->storage_offset() - target->storage_offset()));
+  }
+  if (is_known && is_own && compat::was_told_to_require_grad(tensor)) {
+    set_origin(evidence, tracker.origins().protected_tensors.origin_of_leaf(tensor));
+  }
+  hold_refusal(evidence, evidence.write, reason->second);
 }
 
 // Code that runs while an error is on its way may meet refusals of its own, and catch them.
@@ -99,7 +196,7 @@ bool Checks::on_uncaught_error(std::string_view text, const std::vector<int>& li
   Evidence& evidence = best->evidence;
   for (const auto& [trace, step] : evidence.steps) {
     withdraw_blind_spot(lock, *trace, BlindSpot::CaughtError);
-    trace->counters().failed = trace->elapsed(evidence.write.time);
+    trace->counters().failed = trace->elapsed(evidence.read.time);
   }
   lock.unlock();
   record_evidence(evidence);

@@ -34,13 +34,74 @@ bool holds(const at::Tensor& whole, const at::Tensor& part) {
   return outer && inner ? outer->covers(*inner) : whole.is_same(part);
 }
 
+// The leaf's node that gets this result, if no more than a transpose or a reshape lies between.
+compat::NodePtr leaf_behind(const Node& node, size_t output) {
+  const compat::NodePtr& next = node.next_edge(output).function;
+  const compat::NodePtr& last = next && next->num_outputs() == 1 ? next->next_edge(0).function : next;
+  return last && &typeid(*last.get()) == &compat::accumulator_type ? last : compat::NodePtr();
+}
+
+bool has_other_owner(const at::Tensor& gradient) {
+  return gradient.defined() && plain_storage(*gradient.unsafeGetTensorImpl()) &&
+         (gradient.storage().use_count() > 1u + gradient.is_view() ||
+          (gradient.is_view() && gradient._base().use_count() > 1));
+}
+
 }  // namespace
+
+void Checks::note_lent_gradient(const c10::TensorImpl& gradient) {
+  WeakStorage storage(gradient);
+  std::vector<WeakStorage> dead;
+  const Locked lock;
+  dead = lent_.sweep(std::mem_fn(&WeakStorage::expired));
+  std::swap(lent_[storage.address()], storage);
+}
+
+bool Checks::is_lent(const c10::StorageImpl* storage) {
+  const Locked lock;
+  return lent_.count(storage) != 0;
+}
+
+// Autograd takes a leaf's first gradient without a copy. If that is a buffer which its Function keeps, this
+// backward may fill it again: for the same leaf in the next micro-batch, or for the next layer.
+void SharedGradients::watch_lent() {
+  auto candidates = (Locked(), thread_.pass->outcome->borrowers);
+  for (size_t output = 0; output < thread_.node->num_outputs(); ++output) {
+    if (const compat::NodePtr leaf = leaf_behind(*thread_.node, output)) {
+      leaves_.emplace_back(output, leaf);
+      std::ranges::count(candidates, leaf) == 0 ? candidates.push_back(leaf) : void();
+    }
+  }
+  for (const compat::NodePtr& leaf : candidates) {
+    const at::Tensor gradient = compat::accumulated_leaf(*leaf).grad();
+    if (has_other_owner(gradient) && tracker.checks().is_lent(storage_of(gradient))) {
+      watch({leaf, 0, gradient, /*is_accumulated=*/true}, /*is_own=*/false, /*is_lent=*/true);
+    }
+  }
+}
+
+void SharedGradients::note_results(const std::vector<at::Tensor>& results) {
+  constexpr size_t kMostBorrowers = 8;
+  for (auto& [output, leaf] : leaves_) {
+    if (output < results.size() && has_other_owner(results[output])) {
+      tracker.checks().note_lent_gradient(*results[output].unsafeGetTensorImpl());
+      const Locked lock;
+      auto& borrowers = thread_.pass->outcome->borrowers;
+      borrowers.resize(std::min(borrowers.size() + 1, kMostBorrowers));
+      std::ranges::rotate(borrowers, borrowers.end() - 1);
+      std::swap(borrowers.front(), leaf);  // the oldest dies after the lock
+    }
+  }
+}
 
 SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, GraphTask& task,
                                  const std::vector<at::Tensor>& inputs)
     : thread_(thread), engine_(engine), task_(task) {
   // A node of PyTorch's uses all its gradients after its hooks. What a Function does with its own is unknown.
   const bool uses_all = !compat::python_context(*thread.node);
+  if (tracker.auditing && !uses_all) {
+    watch_lent();
+  }
   c10::SmallVector<at::Tensor, 2> own;
   ska::flat_hash_map<const c10::TensorImpl*, int> times_given;
   for (uint32_t input = 0; input < inputs.size(); ++input) {
@@ -106,13 +167,13 @@ std::optional<std::vector<compat::WaitingGradient>> SharedGradients::search(std:
   return count <= most + kLooksAfterWrites ? std::optional(std::move(found)) : std::nullopt;
 }
 
-void SharedGradients::watch(const compat::WaitingGradient& waiting, bool is_own) {
+void SharedGradients::watch(const compat::WaitingGradient& waiting, bool is_own, bool is_lent) {
   for (at::Tensor& values : plain_parts(waiting.gradient)) {
     auto save = tracker.values().watch(*values.unsafeGetTensorImpl(), thread_.pass->call.site.get());
     if (tracker.auditing) {
       tracker.values().audits.audit(*save, *values.unsafeGetTensorImpl());
     }
-    watched_.push_back({waiting, is_own, std::move(values), std::move(save)});
+    watched_.push_back({waiting, is_own, std::move(values), std::move(save), is_lent});
   }
 }
 
@@ -128,7 +189,7 @@ void SharedGradients::check(bool results_are_out) {
 }
 
 void SharedGradients::check(Watched& watched, bool results_are_out) {
-  auto& [waiting, is_own, values, save] = watched;
+  auto& [waiting, is_own, values, save, is_lent] = watched;
   const auto history = history_of(*save);
   if (is_own) {
     const auto sample = save->extras ? save->extras->sample : nullptr;
@@ -155,6 +216,15 @@ void SharedGradients::check(Watched& watched, bool results_are_out) {
     evidence.saved = {};
     evidence.node.reset();
     evidence.needed.clear();
+    if (watched.is_lent) {
+      evidence.add_flag("lent");
+      evidence.node = thread_.node->name();
+      evidence.set_tensor(nullptr, compat::accumulated_leaf(*waiting.receiver));
+      evidence.subject->name.reset();
+      python_calls::Gil gil;
+      evidence.saved = (gil ? first_save_of(*thread_.node) : std::nullopt).value_or(Moment{});
+      return;
+    }
     if (waiting.receiver) {
       evidence.add_text("holder", waiting.receiver->name());
     }

@@ -132,14 +132,13 @@ bool is_inside_function(const Site* site) {
          std::ranges::any_of(site->frames, [](const auto& frame) { return frame->flags & kAppliesFunction; });
 }
 
-// Tells the budget what its copies were good for. One that shows a harmless change is as futile as one that
-// shows values which were put back.
+// Tells the budget what its copies were good for.
 void report_to_budget(const Suspect& suspect, bool is_harmless) {
   for (const Comparison* each : {&suspect.comparison, &suspect.sample}) {
     if (each->claim) {
       const bool changed = each->result().values.changed != 0;
       tracker.values().budget.note(*each->claim, changed && !is_harmless ? Budget::Outcome::Changed
-                                                 : changed || each->writers.size() > 1
+                                                 : !changed && each->writers.size() > 1
                                                      ? Budget::Outcome::Restored
                                                      : Budget::Outcome::Harmless);
     }
@@ -166,10 +165,11 @@ void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
   const bool is_unseen =
       (!write.site && !is_unfollowed) ||
       (evidence.facts.contains("traced") && (write.in_backward || is_inside_function(write.site.get())));
-  if (change && suspect.is_on_context && !is_harmless && is_unseen) {
+  const bool is_passed_on =
+      is_from_backward && !(evidence.subject->name && evidence.subject->name->parameter);
+  if (change && suspect.is_on_context && !is_harmless && (is_unseen || is_passed_on)) {
     note_blind_spot(BlindSpot::ContextTensor, suspect.site.get(), evidence.steps, write.site.get());
-  } else if (change && suspect.is_on_context && is_from_backward) {
-    is_harmless = true;
+    is_harmless = !is_unseen;
   } else if (change) {
     tracker.checks().record_change(evidence, outcome);
   }
@@ -283,7 +283,10 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   // Where the answer is at hand and says that all is well, the evidence need not even be gathered.
   const c10::Device device = result.device();
   const bool is_certain = device.is_cpu() && suspect.has_changed();
-  const bool has_experiment = (saved || suspect.is_on_context) && !repair.held;
+  // A node cannot be given a part of a wrapper in its place.
+  const bool is_whole_save =
+      saved && (!save.is_watched_tensor || (thread.experiment && thread.experiment->watches()));
+  const bool has_experiment = (is_whole_save || suspect.is_on_context) && !repair.held;
   const bool may_be_unread =
       suspect.is_unchecked() && has_experiment && thread.experiment && thread.experiment->watches();
   if ((device.is_cpu() || !suspect.waits()) && !is_certain && !may_be_unread) {
@@ -312,13 +315,14 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   device.is_cpu() ? void()
                   : name_subject(evidence, !evidence.subject->name && is_likely && suspect.comparison.claim);
   // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
-  // these may still be wrong.
+  // these may still be wrong, and one that does be further off than its replay.
   const bool is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
   auto conclude = [=](PendingOutcome outcome) {
     outcome.wait = [is_recomputed_from, wait = outcome.wait] {
       Outcome found = wait();
       found.verdict =
           is_recomputed_from && found.verdict == Verdict::Harmless ? Verdict::Undecided : found.verdict;
+      found.effect = is_recomputed_from ? -1 : found.effect;
       return found;
     };
     judge_when_ready(evidence, suspect, device, outcome);

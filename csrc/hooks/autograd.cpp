@@ -17,16 +17,6 @@ namespace {
 
 using torch::autograd::Engine;
 
-// A replacement is a free function whose first parameter is `this`, which the Itanium ABI passes alike.
-template <auto Replacement>
-decltype(Replacement) original = nullptr;
-
-template <auto Replacement>
-Redirect redirect(std::string_view prefix, bool required = true) {
-  return {prefix, reinterpret_cast<void*>(Replacement), reinterpret_cast<void**>(&original<Replacement>),
-          required};
-}
-
 VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output,
                               bool is_inplace_on_view) {
   if (!recording() || !tensor.defined()) {
@@ -36,8 +26,9 @@ VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, boo
   tracker.origins().names.prefetch(*tensor.unsafeGetTensorImpl());
   try {
     original<construct_save>(self, tensor, is_output, is_inplace_on_view);
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
     shielded([&] { on_refused_save(tensor); });
+    shielded([&] { tracker.checks().on_refused_inference(tensor, error); });
     throw;
   }
   shielded([&] { on_save(*self, tensor, is_output); });
@@ -55,6 +46,7 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     return thread.experiment->substitute(*self);
   }
   Save* save = tracker.saves().save_of(*self);
+  const bool may_add_hook = thread.experiment != nullptr && thread.node->post_hooks().empty();
   at::Tensor repaired;
   shielded([&] { repaired = before_read(thread, *self, save, saved_for); });
   at::Tensor result = repaired.defined() ? repaired : [&] {
@@ -71,6 +63,7 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     try {
       return original<unpack_save>(self, std::move(saved_for));
     } catch (const std::exception&) {
+      shielded([&] { explain_mutated_cache(thread, *save); });
       if (recomputation.size() != 0) {
         shielded([&] { explain_failed_recomputation(thread, *checkpoint, recomputation.size()); });
       }
@@ -78,7 +71,10 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
     }
   }();
   if (save != nullptr) {
-    shielded([&] { after_read(thread, *self, *save, result, repaired.defined()); });
+    shielded([&] {
+      after_read(thread, *self, *save, result, repaired.defined());
+      may_add_hook ? follow_trials(thread) : void();
+    });
   }
   return result;
 }
@@ -116,11 +112,20 @@ VPROF_HOT void bump_version(const at::Tensor& tensor) {
   }
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const uint32_t before = compat::version_of(impl);
-  original<bump_version>(tensor);
+  try {
+    original<bump_version>(tensor);
+  } catch (const std::exception& error) {
+    shielded([&] { tracker.checks().on_refused_inference(tensor, error); });
+    throw;
+  }
   shielded([&] { on_bump(impl, before); });
 }
 
 void set_data(const at::TensorBase* self, const at::TensorBase& values) {
+  if (tracker.origins().last_writes.has_casts() && self->defined() && values.defined()) [[unlikely]] {
+    shielded(
+        [&] { Write::note_data_of_weight(*self->unsafeGetTensorImpl(), *values.unsafeGetTensorImpl()); });
+  }
   if (tracker.indexed.load(std::memory_order_relaxed) == 0 || !self->defined() || !values.defined()) {
     return original<set_data>(self, values);
   }
@@ -139,7 +144,12 @@ VPROF_HOT void set_autograd_meta(c10::TensorImpl* self, std::unique_ptr<c10::Aut
 
 void set_requires_grad(c10::TensorImpl* self, bool wanted) {
   const bool is_new = wanted && recording() && !self->requires_grad();
-  original<set_requires_grad>(self, wanted);
+  try {
+    original<set_requires_grad>(self, wanted);
+  } catch (const std::exception& error) {
+    shielded([&] { tracker.checks().on_refused_inference(compat::borrow(*self), error); });
+    throw;
+  }
   if (is_new && !compat::protected_view(*self)) {
     shielded([&] { tracker.origins().protected_tensors.note(*self); });
   }
@@ -170,8 +180,9 @@ void check_view(compat::ViewMeta* view, bool through_base) {
   try {
     original<check_view>(view, through_base);
   } catch (const std::exception&) {
-    if (recording() && !through_base) {
-      shielded([&] { tracker.checks().on_refused_view(*view); });
+    // A view that was saved has a conflict instead.
+    if (recording() && this_thread().unpacking == 0) {
+      shielded([&] { tracker.checks().on_refused_view(*view, through_base); });
     }
     throw;
   }
@@ -214,8 +225,8 @@ template <typename Result, typename Inputs, typename Constant, typename Dirty, t
 struct WrapOutputs<Result (*)(Inputs, Constant, Dirty, Raw, Owner, Rest...)> {
   static Result call(Inputs inputs, Constant constant, Dirty dirty, Raw raw, Owner node, Rest... rest) {
     Result outputs = original<call>(inputs, constant, dirty, raw, node, rest...);
-    if (recording() && node) {
-      shielded([&] { on_function_forward(*node, outputs); });
+    if (recording()) {
+      shielded([&] { on_function_forward(node ? &*node : nullptr, outputs); });
     }
     return outputs;
   }
@@ -357,7 +368,7 @@ Redirect redirect_python(const char* name) {
 
 void hook_autograd() {
   namespace symbols = compat::symbols;
-  static auto& redirects = *new std::vector<Redirect>{
+  static auto& redirects = *new Redirects{{
       redirect<construct_save>(symbols::kSaveConstructor),
       redirect<unpack_save>(symbols::kSaveUnpack),
       redirect<register_hooks>(symbols::kSaveRegisterHooks),
@@ -380,9 +391,9 @@ void hook_autograd() {
       redirect_python<PyGILState_Ensure>("PyGILState_Ensure"),
       redirect_python<python::current_thread>(symbols::kCurrentPythonThread),
 #endif
-  };
-  patch_new_libraries(redirects);
-  for (const Redirect& each : redirects) {
+  }};
+  redirects.patch_new_libraries();
+  for (const Redirect& each : redirects.all) {
     if (each.required && each.symbol.empty()) {
       throw std::runtime_error("this build of torch has no relocation slot for " + std::string(each.prefix));
     }

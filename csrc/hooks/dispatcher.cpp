@@ -62,12 +62,45 @@ class BoxedKernel final : public c10::OperatorKernel {
     shielded([&] {
       writer->add_targets(write, torch::jit::last(*stack, handle.schema().arguments().size()), held);
     });
-    write.run([&] { handle.redispatchBoxed(keys & kBelowUs, stack); });
+    try {
+      write.run([&] { handle.redispatchBoxed(keys & kBelowUs, stack); });
+    } catch (const std::exception& error) {
+      shielded([&] {
+        std::vector<at::Tensor> arguments;
+        for (const c10::IValue& each :
+             torch::jit::last(*stack, std::min(stack->size(), handle.schema().arguments().size()))) {
+          compat::for_each_tensor(each, [&](const at::Tensor& tensor) { arguments.push_back(tensor); });
+        }
+        write.on_error(error, arguments);
+      });
+      throw;
+    }
   }
 
  private:
   const std::atomic<Writer*>& writer_;
 };
+
+template <typename Argument>
+const at::Tensor* as_tensor(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    return &argument;
+  } else {
+    return nullptr;
+  }
+}
+
+VPROF_RARE void on_kernel_error(Op& op, const at::Tensor& target,
+                                std::initializer_list<const at::Tensor*> arguments,
+                                const std::exception& error) {
+  shielded([&] {
+    std::vector<at::Tensor> tensors;
+    for (const at::Tensor* each : arguments) {
+      each && each->defined() ? tensors.push_back(*each) : void();
+    }
+    tracker.checks().on_refused_operator(op, {target}, tensors, error);
+  });
+}
 
 // For the hottest operators, since boxing alone costs 5% of a dispatch-bound step. Each writes one tensor:
 // its last argument if that is `out`, else its first.
@@ -93,7 +126,7 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
         [&]() -> Result { return Operator::redispatch(keys, std::forward<Arguments>(arguments)...); });
   }
 
-  VPROF_INLINE static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
+  VPROF_INLINE static Result call(c10::DispatchKeySet keys, Arguments... arguments) try {
     keys = keys & kBelowUs;
     ThreadState* thread = following_saves() ? &this_thread() : nullptr;
     if (thread == nullptr || thread->depth > 0) {
@@ -111,6 +144,9 @@ struct UnboxedKernel<Operator, Result(Arguments...)> {
     }();
     finish_plain_write(*thread, *op, tensor, version);
     return result;
+  } catch (const std::exception& error) {
+    on_kernel_error(*op, target(arguments...), {as_tensor(arguments)...}, error);
+    throw;
   }
 
   static std::optional<torch::CppFunction> make_for(const c10::OperatorName& name, Op& described) {

@@ -10,6 +10,9 @@ namespace vprof {
 // Needs the GIL.
 void hook_autograd();
 
+// The same for autocast's cache and for inference_mode, where this torch allows it.
+void hook_modes();
+
 // Registers a kernel that runs before each operator that writes, also for those that are defined later. Needs
 // the GIL.
 void hook_dispatcher();

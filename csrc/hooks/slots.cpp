@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <set>
+#include <span>
 #include <system_error>
 #include <vector>
 
@@ -85,6 +85,10 @@ class DynamicSection {
   const ElfW(Dyn) * entries_ = nullptr;
 };
 
+bool matches(std::string_view name, std::string_view prefix) {
+  return prefix.ends_with('$') ? name == prefix.substr(0, prefix.size() - 1) : name.starts_with(prefix);
+}
+
 void patch_library(const Library& library, void* handle, std::span<Redirect> redirects) {
   const DynamicSection dynamic(library);
   const auto* symbols = dynamic.table<ElfW(Sym)>(DT_SYMTAB);
@@ -97,12 +101,13 @@ void patch_library(const Library& library, void* handle, std::span<Redirect> red
       }
       const std::string_view name = names + symbols[ELF64_R_SYM(relocation.r_info)].st_name;
       for (Redirect& redirect : redirects) {
-        if (redirect.symbol.empty() && name.starts_with(redirect.prefix)) {
+        if (redirect.symbol.empty() && matches(name, redirect.prefix)) {
           // The slot itself may still point at the lazy resolver.
           *redirect.original = dlsym(handle, name.data());
           redirect.symbol = *redirect.original ? name : "";
         }
-        if (!name.empty() && name == redirect.symbol) {
+        if (!name.empty() && name == redirect.symbol &&
+            library.path.find(redirect.caller) != std::string::npos) {
           store_in_slot(library, library.base + relocation.r_offset, redirect.replacement);
         }
       }
@@ -135,15 +140,13 @@ std::vector<Library> loaded_libraries() {
 
 }  // namespace
 
-void patch_new_libraries(std::span<Redirect> redirects) {
-  static unsigned long long scanned_at = 0;
-  static auto& scanned = *new std::set<std::pair<uintptr_t, std::string>>;
+void Redirects::patch_new_libraries() {
   const auto loaded = libraries_ever_loaded();
   if (std::exchange(scanned_at, loaded) == loaded) {
     return;
   }
   Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&patch_new_libraries), &self);
+  dladdr(reinterpret_cast<void*>(&loaded_libraries), &self);
   for (const Library& library : loaded_libraries()) {
     if (library.path.empty() || library.base == reinterpret_cast<uintptr_t>(self.dli_fbase) ||
         !scanned.emplace(library.base, library.path).second) {
@@ -152,7 +155,7 @@ void patch_new_libraries(std::span<Redirect> redirects) {
     // The handle keeps the library mapped while it is read.
     if (void* handle = dlopen(library.path.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
       if (link_map* map; dlinfo(handle, RTLD_DI_LINKMAP, &map) == 0 && map->l_addr == library.base) {
-        patch_library(library, handle, redirects);
+        patch_library(library, handle, all);
       }
       dlclose(handle);
     }

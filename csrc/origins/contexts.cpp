@@ -9,6 +9,9 @@ namespace vprof {
 namespace {
 
 constexpr size_t kMostTensors = 256;
+// What lies deeper than an attribute's own items is often a whole trainer or optimizer. It is looked at while
+// there is room, and is not missed otherwise.
+constexpr int kNear = 1;
 
 bool is_array(PyObject* object) {
   return std::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray";
@@ -41,6 +44,7 @@ at::Tensor tensor_under(py::handle array) {
 struct Walk {
   struct Item {
     PyObject *object, *attribute;
+    int depth;
   };
 
   void add(PyObject* object) {
@@ -53,27 +57,30 @@ struct Walk {
                             ? std::ranges::count(items, object, &Item::object) == 0
                             : !std::ranges::count(std::span(items).first(kShort), object, &Item::object) &&
                                   seen.insert(object).second;
-    is_new ? items.push_back({object, attribute}) : void();
+    is_new ? items.push_back({object, attribute, depth}) : void();
   }
 
-  void add_referents(PyObject* object, size_t most) {
+  void add_referents(PyObject* object) {
     if (PyFunction_Check(object)) {  // not its globals
       add(PyFunction_GET_CLOSURE(object));
       add(PyFunction_GET_DEFAULTS(object));
       add(PyFunction_GET_KW_DEFAULTS(object));
     } else if (const traverseproc traverse = Py_TYPE(object)->tp_traverse) {
-      visits_left = 16 * most;
+      visits_left = most * most / 16;  // numbers and strings are passed over quickly
       auto visit = [](PyObject* each, void* self) {
         static_cast<Walk*>(self)->add(each);
-        return static_cast<int>(--static_cast<Walk*>(self)->visits_left == 0);
+        Walk& walk = *static_cast<Walk*>(self);
+        return static_cast<int>(--walk.visits_left == 0 || walk.items.size() > walk.most);
       };
-      is_complete &= traverse(object, visit, this) == 0;
+      is_complete &= traverse(object, visit, this) == 0 || depth > kNear;
     }
   }
 
   static constexpr size_t kShort = 16;
 
   PyObject* const context;
+  const size_t most;
+  int depth = 0;
   PyObject* attribute = nullptr;
   c10::SmallVector<Item, kShort> items = {};
   std::unordered_set<PyObject*> seen = {};
@@ -85,7 +92,7 @@ struct Walk {
 
 KeptOnContext walk_context(PyObject* context, size_t most) {
   const auto attributes = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(context, nullptr));
-  Walk walk{context};
+  Walk walk{context, most};
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; attributes && PyDict_Next(attributes.ptr(), &at, &walk.attribute, &value);) {
     PyUnicode_Check(walk.attribute) ? walk.add(value) : void();
@@ -94,7 +101,8 @@ KeptOnContext walk_context(PyObject* context, size_t most) {
   c10::SmallVector<std::pair<py::object, py::object>, 2> arrays;  // reading these may run a collection
   size_t next = 0;
   for (; next < std::min(walk.items.size(), most) && kept.tensors.size() < kMostTensors; ++next) {
-    const auto [object, attribute] = walk.items[next];
+    const auto [object, attribute, depth] = walk.items[next];
+    walk.depth = depth + 1;
     walk.attribute = attribute;
     if (const at::Tensor* tensor = compat::tensor_of(object)) {
       kept.tensors.push_back({py::cast<std::string>(attribute), *tensor, false});
@@ -105,10 +113,10 @@ KeptOnContext walk_context(PyObject* context, size_t most) {
       kept.has_callable |= PyCallable_Check(object);
       const bool is_boundary = tracker.origins().models.is_module(object) || PyFrame_Check(object) ||
                                PyGen_Check(object) || compat::is_context(object);
-      is_boundary ? void() : walk.add_referents(object, most);
+      is_boundary ? void() : walk.add_referents(object);
     }
   }
-  kept.is_complete = walk.is_complete && next == walk.items.size();
+  kept.is_complete = walk.is_complete && (next == walk.items.size() || walk.items[next].depth > kNear);
   for (const auto& [array, attribute] : arrays) {
     if (at::Tensor values = tensor_under(array); values.defined()) {
       kept.tensors.push_back({attribute.cast<std::string>(), std::move(values), true});

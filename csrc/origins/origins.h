@@ -48,8 +48,8 @@ class ProtectedTensors {
  public:
   // These two may take the GIL.
   [[gnu::noinline]] void note(const c10::TensorImpl& tensor);
-  // A Function has returned this tensor, which may be a view.
-  void note_function_output(const c10::TensorImpl& tensor, const Node& node, const SitePtr& site);
+  // A Function has returned this tensor, which may be a view. It has no node where it needs no gradient.
+  void note_function_output(const c10::TensorImpl& tensor, const Node* node, const SitePtr& site);
   void clear();
 
   Origin origin_of_leaf(const c10::TensorImpl& leaf);
@@ -78,6 +78,62 @@ class ProtectedTensors {
   Swept<ska::flat_hash_map<const void*, Protected>> tensors_;
 };
 
+// Which entry into inference_mode each inference tensor was made under. Finding the very line would slow
+// every operator in the mode, so a new tensor only leaves its entry's number in a slot, by its storage's
+// address.
+class InferenceTensors {
+ public:
+  // The thread has entered the mode. Needs the GIL.
+  void note_entry(ThreadState& thread);
+  void note_tensor(const c10::TensorImpl& tensor, uint16_t entry) {
+    const auto storage = reinterpret_cast<uint64_t>(compat::storage_of(tensor).unsafeGetStorageImpl());
+    slot_of(storage).store(storage << 16 | entry, std::memory_order_relaxed);
+  }
+  // Without a site where that was not seen, or another storage has taken the slot.
+  Moment entry_of(const c10::TensorImpl& tensor);
+
+ private:
+  static constexpr int kSlotBits = 17;
+
+  std::atomic<uint64_t>& slot_of(uint64_t storage) { return slots_[(storage >> 5) % (1 << kSlotBits)]; }
+
+  std::vector<SitePtr> entries_;                    // number n is at n - 1
+  ska::flat_hash_map<uint64_t, uint16_t> numbers_;  // by the site's key
+  // Its pages take no memory until they are used.
+  static inline std::array<std::atomic<uint64_t>, 1 << kSlotBits> slots_;
+};
+
+// The last write to tensors that are not saved, but of which something else holds a view or a copy: by
+// version counter for those that share theirs and on audited steps, and by storage for weights while autocast
+// has casts. It is not told of deaths. An address that is used again shows by its version or by its time.
+class LastWrites {
+ public:
+  void note(const Locked& lock, const void* key, Moment write);
+  void note_weight(const Locked& lock, const c10::StorageImpl* storage, Moment write) {
+    note(lock, storage, std::move(write));
+    has_written_a_weight_.store(true, std::memory_order_relaxed);
+  }
+  // The write that gave the tensor its version. It has no time where that was not seen.
+  Moment last_bump(const c10::TensorImpl& tensor);
+  // One since autocast's cache was last empty.
+  std::optional<Moment> write_to_weight(const c10::StorageImpl* storage);
+  void forget(const void* key);
+
+  bool has_casts() const { return casts_began_.load(std::memory_order_relaxed) != 0; }
+  bool has_written_a_weight() const { return has_written_a_weight_.load(std::memory_order_relaxed); }
+  void begin_casts(uint64_t time) { casts_began_ = time; }
+  void end_casts() {
+    casts_began_.store(0, std::memory_order_relaxed),
+        has_written_a_weight_.store(false, std::memory_order_relaxed);
+  }
+  void clear();
+
+ private:
+  std::atomic<uint64_t> casts_began_{0};
+  std::atomic<bool> has_written_a_weight_{false};
+  ska::flat_hash_map<const void*, Moment> writes_;
+};
+
 struct Origins {
   Objects objects;
   Sites sites;
@@ -86,9 +142,11 @@ struct Origins {
   CompiledGraphs graphs;
   Collectives collectives;
   ProtectedTensors protected_tensors;
+  InferenceTensors inference;
+  LastWrites last_writes;
 
   // Whenever recording begins or goes on after a pause, in which addresses may have been reused unseen.
-  void reset() { protected_tensors.clear(); }
+  void reset() { protected_tensors.clear(), last_writes.clear(); }
 };
 
 }  // namespace vprof

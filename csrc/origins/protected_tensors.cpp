@@ -58,14 +58,15 @@ void ProtectedTensors::note(const c10::TensorImpl& tensor) {
   keep(lock, tensor.autograd_meta(), std::move(entry));
 }
 
-void ProtectedTensors::note_function_output(const c10::TensorImpl& tensor, const Node& node,
+void ProtectedTensors::note_function_output(const c10::TensorImpl& tensor, const Node* node,
                                             const SitePtr& site) {
   if (const compat::ViewMeta* view = compat::protected_view(tensor)) {
     ThreadState& thread = this_thread();
     const uint64_t time = thread.clock.now();
     const Locked lock;
     keep(lock, view,
-         {base_of(*view), view->get_creation_meta(), false, node.sequence_nr(), site, time, thread.number});
+         {base_of(*view), view->get_creation_meta(), false, node ? node->sequence_nr() : kNoNode, site, time,
+          thread.number});
   }
 }
 

@@ -54,6 +54,8 @@ PassCost sample_cost(c10::Device device) {
 
 // Making the copy counts as two; then one after the write, and one at the read.
 constexpr int64_t kPassesPerCopy = 4;
+// An experiment's many small operators take as long as a pass over so many elements.
+constexpr int64_t kElementsOfAnExperiment = 1 << 17;
 
 }  // namespace
 
@@ -200,14 +202,18 @@ bool Budget::grant_pass(Claim& claim, c10::Device device, int64_t elements, bool
   return granted;
 }
 
-bool Budget::grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
+bool Budget::grant_copy(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
   const int64_t needed = bytes + std::min(elements, kSliceElements) * kTemporaryBytesEach;
   const int64_t room = most_bytes - bytes_held(Use::Snapshot);
-  // The node's results count as well: those of two runs are held at a time.
-  return needed <= room &&
-         (needed < kMiB ||
-          needed + 2 * elements * static_cast<int64_t>(sizeof(float)) <= memory_limit(device)) &&
-         grant_pass(claim, device, kPassesPerCopy * elements, false);
+  return needed <= room && (needed < kMiB || needed <= memory_limit(device)) &&
+         grant_pass(claim, device, elements, false);
+}
+
+bool Budget::grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
+  // Kernels may make a dense copy of what they are given.
+  const int64_t most = bytes + elements * static_cast<int64_t>(sizeof(float));
+  return (most < kMiB || most <= memory_limit(device)) &&
+         grant_copy(claim, device, kPassesPerCopy * elements + kElementsOfAnExperiment, bytes);
 }
 
 void Budget::charge_pass(Claim& claim, c10::Device device, int64_t elements) {

@@ -60,6 +60,16 @@ FREED_STORAGE_ERRORS = (
     Text("out of bounds for storage of size", _LIBRARY),
     Text("its data is not allocated yet", _LIBRARY),
 )
+# Each with the reason that a trace gives for it.
+INFERENCE_ERRORS = {
+    Text("Inference tensors cannot be saved for backward", _LIBRARY): "save",
+    Text("Inplace update to inference tensor outside InferenceMode", _LIBRARY): "write",
+    Text("Setting requires_grad=True on inference tensor", "lib/libc10.so"): "requires_grad",
+}
+OVERLAP_ERRORS = {
+    Text("more than one element of the written-to tensor refers to a single", _LIBRARY): "self_overlap",
+    Text("some elements of the input tensor and the written-to tensor refer", _LIBRARY): "input_overlap",
+}
 BACKWARD_HOOK_FUNCTION = Text("BackwardHookFunction", "nn/modules/_functions.py")
 
 # Activation checkpoints. The reentrant kind recomputes in `backward`, and the other in `recompute_fn`.
@@ -79,6 +89,10 @@ CHECKPOINT_OPTIONS = tuple(  # any other keyword is for the checkpointed functio
     )
 )
 CHECKPOINT_ERROR = Text("CheckpointError", "utils/checkpoint.py")
+# A selective checkpoint keeps results in wrappers, which check them when its handler gives them out again.
+CACHE_MODIFIED_ERROR = Text("selective activation checkpoint has been mutated", CHECKPOINT.path)
+CACHE_CHECK = Code(CHECKPOINT.path, ("get_val",))
+CACHE_VARIABLES = tuple(Text(name, CHECKPOINT.path) for name in ("val", "version", "func"))
 RECOMPUTATION_ERRORS = tuple(
     Text(phrase, "utils/checkpoint.py")
     for phrase in (
@@ -93,9 +107,6 @@ OTHER_ERRORS = (
     *(
         Text(phrase, _LIBRARY)
         for phrase in (
-            "Inference tensors cannot be saved for backward.",
-            "Inplace update to inference tensor outside InferenceMode is not allowed.",
-            "more than one element of the written-to tensor refers to a single memory location",
             "does not require grad and does not have a grad_fn",
             "mat1 and mat2 shapes cannot be multiplied",
             "mat1 and mat2 must have the same dtype",
@@ -217,6 +228,8 @@ DYNAMO_CALLEE_PREFIXES = (
     Text("__compiled_fn", "_dynamo/*.py"),
     Text("__resume_at_", "_dynamo/symbolic_convert.py"),
 )
+DYNAMO_RULES_MODULE = "torch._dynamo.trace_rules"
+DYNAMO_RULES = Text("get_torch_obj_rule_map", "_dynamo/trace_rules.py")
 GRAPH_MODULE = Text("GraphModule", "fx/graph_module.py")
 FX_FILE_PREFIXES = (
     Text("<eval_with_key>", "fx/graph_module.py"),

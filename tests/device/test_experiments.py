@@ -167,3 +167,112 @@ def test_a_recomputation_that_differs_has_an_effect(audited):
             catch_up()
     finding = only_finding(audited)
     assert (finding["kind"], finding["effect"]) == ("recompute_mismatch", pytest.approx(2))
+
+
+def test_each_of_two_changed_saves_has_its_own_effect(recording):
+    with recording:
+        first, second = torch.ones(2, 3, device=DEVICE, requires_grad=True).unbind()
+        loss = (first * second).sum()
+        first.data.mul_(1.5)
+        second.data.mul_(3)
+        loss.backward()
+    effects = [finding["effect"] for finding in results(recording)["findings"]]
+    assert effects == pytest.approx([2 / 2**0.5, 0.5 / 2**0.5])
+
+
+def test_a_gradient_of_zeros_that_is_differentiated_clears_nothing(recording):
+    def function(x):
+        result = x.exp()
+        result.data.mul_(2)
+        return result
+
+    with recording:
+        torch.autograd.functional.jvp(function, leaf(3).detach(), torch.ones(3, device=DEVICE))
+    assert only_finding(recording)["effect"] is None
+
+
+def test_under_a_checkpoint_one_node_does_not_tell_the_effect(recording):
+    with recording:
+        x, weight = leaf(2, 2), leaf(2, 2)
+        loss = checkpoint(lambda x: (x @ weight).exp(), x, use_reentrant=False).sum()
+        weight.data.add_(1)
+        loss.backward()
+    assert {finding["effect"] for finding in results(recording)["findings"]} == {None}
+
+
+def test_a_hook_that_an_unpack_hook_adds_does_not_stop_the_replay(recording):
+    given = []
+
+    def unpack(x):
+        torch._C._current_autograd_node().register_hook(lambda _, gradients: given.append(gradients))
+        return x
+
+    with recording, torch.autograd.graph.saved_tensors_hooks(torch.detach, unpack):
+        result = leaf(3).exp()
+        result.data.mul_(2)
+        result.sum().backward()
+    assert only_finding(recording)["effect"] == pytest.approx(1) and given == [()]
+
+
+def test_a_replay_that_would_outgrow_the_budget_is_not_made(recording):
+    with recording:
+        rows = torch.tensor([1, 2], device=DEVICE)
+        loss = F.embedding(rows, torch.empty(1 << 20, 36, device=DEVICE, requires_grad=True)).sum()
+        rows.data.add_(1)
+        loss.backward()
+    assert only_finding(recording)["effect"] is None
+
+
+LATER = []
+# What a backward does with a save of which the first half has changed, and what that comes to.
+USES = {
+    "kept for later": (LATER.append, "undecided_change"),
+    "a view kept for later": (lambda x: LATER.append(x[:1]), "undecided_change"),
+    "rows by index": (lambda x: x[torch.tensor([3], device=DEVICE)], "undecided_change"),
+    "changed rows by index": (lambda x: x[:2][torch.tensor([1], device=DEVICE)], "silent"),
+    "filled by address": (lambda x: (x.data_ptr(), alias(x).fill_(7), x + 1), "undecided_change"),
+    "read, then put back by address": (lambda x: (x + 1, x.data_ptr(), alias(x).fill_(1)), "silent"),
+}
+
+
+@pytest.mark.parametrize(("use", "outcome"), USES.values(), ids=USES)
+def test_a_watch_does_not_claim_more_than_it_saw(recording, use, outcome):
+    class Uses(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.save_for_backward(state)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            use(*ctx.saved_tensors)
+            return gradient * 2, None
+
+    with recording:
+        state = torch.ones(4, device=DEVICE)
+        loss = Uses.apply(leaf(2), state).sum()
+        state.data[:2] = 5
+        loss.backward()
+    LATER.clear()
+    assert [each["kind"] for each in results(recording)["findings"]] + [*blind_spots(recording)] == [outcome]
+
+
+def test_an_accumulator_on_ctx_is_no_finding(recording):
+    total = torch.ones(2, device=DEVICE)
+
+    class Adds(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.main_grad, ctx.sizes = total, list(range(100_000))
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.main_grad.add_(gradient)
+            return gradient * 2
+
+    with recording:
+        loss = Adds.apply(leaf(2)).sum()
+        total.zero_()
+        loss.backward()
+    assert (results(recording)["findings"], blind_spots(recording)) == ([], {})

@@ -240,10 +240,7 @@ def ended_by(tmp_path, ending):
         ("torch.device(SECRET)", "RuntimeError at "),
         ("raise RuntimeError(f'{SECRET}: out of memory, {SECRET}')", 'RuntimeError: "out of memory" at '),
         ("torch.ones(2, 3) @ torch.ones(2, 3)", ': "mat1 and mat2 shapes cannot be multiplied" at '),
-        (
-            "with torch.inference_mode():\n    table = torch.ones(2)\nx * table",
-            'RuntimeError: "Inference tensors cannot be saved for backward." at ',
-        ),
+        ("x.detach().sum().backward()", ': "does not require grad and does not have a grad_fn" at '),
     ],
 )
 def test_another_error_has_its_place_and_only_pytorchs_words(ending, said, tmp_path):

@@ -7,7 +7,7 @@ another thread. So nothing here may import, or take a lock that the program coul
 from collections.abc import Callable, Sequence
 from types import CodeType
 
-from torch_vprof.recording import frames, models
+from torch_vprof.recording import cached_results, frames, models
 from torch_vprof.recording.graphs import calls
 
 
@@ -18,6 +18,7 @@ class Callbacks:
     line_of_traced_save = staticmethod(calls.line_of_traced_save)
     line_of_traced_write = staticmethod(calls.line_of_traced_write)
     dynamo_may_recover = staticmethod(calls.dynamo_may_recover)
+    find_cached_result = staticmethod(cached_results.find)
 
     def describe_frames(self, instructions: Sequence[tuple[CodeType, int]]) -> list[tuple[str, int]]:
         self.check_rank()

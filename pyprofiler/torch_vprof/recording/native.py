@@ -1,6 +1,7 @@
 """Load the compiled recorder. The protocols give the types of csrc/module.cpp."""
 
 import importlib.util
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -75,4 +76,7 @@ def install(library: Path, callbacks: object) -> Native:
         torch_facts,
     )
     FileWork.without_collection = native.without_collection
+    # Wrapping a built-in function changes its hash, and Dynamo keeps a table of them.
+    if rules := sys.modules.get(torch_facts.DYNAMO_RULES_MODULE):
+        getattr(rules, torch_facts.DYNAMO_RULES.text).cache_clear()
     return native

@@ -38,6 +38,8 @@ _PHRASES = (
     torch_facts.LEAF_WRITE_ERROR,
     torch_facts.VIEW_WRITE_ERROR,
     torch_facts.READY_TWICE_ERROR.text,
+    torch_facts.CACHE_MODIFIED_ERROR.text,
+    *(phrase.text for phrase in (*torch_facts.INFERENCE_ERRORS, *torch_facts.OVERLAP_ERRORS)),
     *(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
     *(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
     *(phrase.text for phrase in torch_facts.OTHER_ERRORS),

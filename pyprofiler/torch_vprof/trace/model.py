@@ -120,6 +120,12 @@ class Evidence(_Plain):
     survived: bool = False
     used: bool = False
     unexplained: bool = False
+    unpacked: bool = False
+    lent: bool = False
+    cached: str | None = None  # the operator whose result a selective checkpoint kept
+    use: Moment | None = None  # of a view whose base had been written
+    strides: tuple[int, ...] | None = None
+    shift: int | None = None
     update: Moment | None = None
     other: Moment | None = None  # the recomputed save, or the other call that gave DDP a gradient
     intact: Moment | None = None

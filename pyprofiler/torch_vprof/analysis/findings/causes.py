@@ -63,7 +63,7 @@ def find_cause(evidence: Evidence) -> str:
         return "collective"
     if writer.optimizer:
         return "optimizer_step"
-    owner = evidence.tensor.owner if evidence.tensor else None
+    owner = evidence.tensor.owner if evidence.tensor and not evidence.lent else None
     if owner == "parameter":
         return "parameter_update"
     if owner == "buffer":
@@ -106,7 +106,7 @@ def _is_librarys(op: str) -> bool:
 
 def _is_custom(evidence: Evidence, writer: _Writer) -> bool:
     op = evidence.write.op
-    if evidence.refused:  # before any operator ran
+    if evidence.refused and op is None and evidence.use is None:  # before any operator ran
         return writer.custom_operator or runs(evidence.write.stack[-1], torch_facts.CUSTOM_FUNCTION_APPLY)
     if op is None or writer.custom_operator or _is_librarys(op):
         return True

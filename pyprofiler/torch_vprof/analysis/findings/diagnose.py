@@ -14,7 +14,7 @@ from torch_vprof.trace.model import Evidence, Identity
 
 # A kernel's own lines run only in Triton's interpreter. On a device there is only the launching line.
 _KERNEL_LAUNCHER = "/triton/runtime/"
-_KINDS_WITH_A_WRITER = ("conflict", "silent", "shared_gradient", "forbidden_write")
+_KINDS_WITH_A_WRITER = ("conflict", "silent", "shared_gradient", "forbidden_write", "stale_cast")
 
 
 def judge(evidence: Evidence, identity: Identity) -> Finding | None:
@@ -44,7 +44,9 @@ def _forward_stacks(evidence: Evidence) -> tuple[Stack, Stack]:
     """
     saved, write = evidence.saved.stack, evidence.write.stack
     if evidence.kind == "recompute_mismatch":
-        return saved, _checkpoint_call(evidence)
+        return saved, saved if compares_outputs(evidence) else _checkpoint_call(saved)
+    if evidence.cached and evidence.other:
+        return _checkpoint_call(evidence.other.stack) + (recomputation(saved) or ()), write
     if evidence.traced:
         write = _whole_line(_launch(write))
     if evidence.checkpoint is not None and evidence.checkpoint.stack:
@@ -56,10 +58,9 @@ def _forward_stacks(evidence: Evidence) -> tuple[Stack, Stack]:
     return saved, write
 
 
-def _checkpoint_call(evidence: Evidence) -> Stack:
-    stack = evidence.saved.stack
+def _checkpoint_call(stack: Stack) -> Stack:
     calls = [index for index, frame in enumerate(stack) if runs(frame, torch_facts.CHECKPOINT)]
-    return stack[: calls[-1] + 1] if calls and not compares_outputs(evidence) else stack
+    return stack[: calls[-1] + 1] if calls else stack
 
 
 def _launch(stack: Stack) -> Stack:

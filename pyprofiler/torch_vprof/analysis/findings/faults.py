@@ -31,7 +31,7 @@ def _spoils_a_gradient(evidence: Evidence) -> bool:
         return False
     # Pinned memory changes with no writer in sight when a download that began before the save lands after it.
     writer_seen = evidence.write.time is not None
-    return writer_seen or not (evidence.pinned or is_own_scratch(evidence))
+    return writer_seen or evidence.unpacked or not (evidence.pinned or is_own_scratch(evidence))
 
 
 def _runs_in_backward(evidence: Evidence) -> bool:

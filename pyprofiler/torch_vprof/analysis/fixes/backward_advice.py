@@ -55,6 +55,12 @@ def _depends_on_mode(save: Moment) -> bool:
 
 
 def advise_shared_gradient(example: Example) -> str:
+    if example.evidence.lent:
+        return (
+            f"Return a `.clone()` of the buffer that is filled{exactly_at(example.write)}, from each "
+            "`backward` that returns it. Autograd takes a leaf's first gradient for its `.grad` without a "
+            "copy, so the next fill overwrites that."
+        )
     if not example.write.stack:
         return (
             "A Function's `backward` or a hook wrote to its incoming gradient without an operator. "

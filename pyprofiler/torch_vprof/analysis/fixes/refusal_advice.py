@@ -23,6 +23,10 @@ def is_leaf(evidence: Evidence) -> bool:
     return evidence.refused in ("leaf", "view_of_leaf")
 
 
+def is_overlap(evidence: Evidence) -> bool:
+    return evidence.refused in torch_facts.OVERLAP_ERRORS.values()
+
+
 def is_from_backward_hook(evidence: Evidence) -> bool:
     return (evidence.node or "").startswith(torch_facts.BACKWARD_HOOK_FUNCTION.text)
 
@@ -30,6 +34,9 @@ def is_from_backward_hook(evidence: Evidence) -> bool:
 def refusal_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     example = finding.example
     evidence, line = example.evidence, example.write.frame
+    if evidence.use or is_overlap(evidence):
+        yield _after_write_to_base(example) if evidence.use else _without_overlap(example)
+        return
     rewrite = out_of_place(example, read)
     otherwise = f"{rewrite.action[0].lower()}{rewrite.action[1:]}"
     code = " ".join(text.partition("#")[0] for text in line.source) if line else ""
@@ -56,6 +63,36 @@ def refusal_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
         caveat = "That changes results if the write must also show in the tensor that it is a view of."
     for remedy in (*switch_off_inplace(finding, read), rewrite):
         yield remedy._replace(why="PyTorch can follow that.", caveat=caveat, risk=_NO_GRADIENT)
+
+
+def _after_write_to_base(example: Example) -> Remedy:
+    made, written = at(example.saved), at(example.write)
+    what = {
+        "several_views": "each part that is split off",
+        "function": "what the Function returns",
+    }.get(example.evidence.refused or "", "the view that is made")
+    return Remedy(
+        f"Take a `.clone()` of {what}{made}",
+        f"It then keeps its values from before the write{written}.",
+        "If it is to have the new ones, make the view again after each such write.",
+    )
+
+
+def _without_overlap(example: Example) -> Remedy:
+    write = at(example.write)
+    if example.evidence.refused == "input_overlap":
+        return Remedy(
+            f"Give the write{write} a `.clone()` of the input that overlaps its target",
+            "Otherwise the result would depend on the order in which elements are written.",
+        )
+    where = (
+        f"before it becomes a leaf{at(example.saved)}" if example.saved.stack else f"before the write{write}"
+    )
+    return Remedy(
+        f"Take a `.clone()` of the expanded tensor {where}",
+        "`expand`, `broadcast_to` and `meshgrid` repeat one memory, and so does the gradient of a sum.",
+        "If the repeats are to stay equal, write to the original and expand it afterwards.",
+    )
 
 
 def _update(example: Example, read: Reader, by_gradient: bool, caveat: str) -> Iterator[Remedy]:

@@ -30,6 +30,9 @@ _STILL_IN_BETWEEN = (
 
 def write_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     example = finding.example
+    if example.evidence.unpacked:
+        yield _for_hooks(example)
+        return
     if example.cause == "ddp_buffer_broadcast":
         yield rewrites.stop_buffer_sync(example, read)
     yield from rewrites.switch_off_inplace(finding, read)
@@ -47,6 +50,21 @@ def write_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
     doubt = _STILL_IN_BETWEEN * (example.cause == "optimizer_step" or _is_plain_update(example))
     yield from (remedy._replace(caveat=doubt * bool(remedy.edits)) for remedy in copies(example, read))
     yield from rewrite
+
+
+def _for_hooks(example: Example) -> Remedy:
+    if example.write.stack:
+        return Remedy(
+            f"Do not let the write{at(example.write)} reuse a buffer before {_backward_call(example)}",
+            "The unpack hook hands that memory to backward, so each save needs a place of its own until "
+            "then, also across several forwards.",
+        )
+    return Remedy(
+        f"Make the saved-tensor hooks around the line{at(example.saved)} keep a copy for each save",
+        "A key must tell views of one storage apart by offset, shape and strides, and an address is used "
+        "again once its tensor is freed.",
+        "If they lose this much on purpose, suppress the finding.",
+    )
 
 
 def _in_words(example: Example) -> Remedy | None:

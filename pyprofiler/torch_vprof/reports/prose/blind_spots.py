@@ -46,8 +46,8 @@ REASONS = {
         "That is right for a surrogate gradient or a reversible layer, and wrong for a checkpoint."
     ),
     "context_tensor": (
-        "A tensor on a Function's `ctx` was changed by a raw kernel, which may be meant, or `ctx` holds too "
-        "much to look through. Keep what must not change with `ctx.save_for_backward`."
+        "A tensor on a Function's `ctx` was changed by a raw kernel or by another backward, which may be "
+        "meant, or `ctx` holds too much to look through. Keep what must not change with `save_for_backward`."
     ),
     "undecided_change": (
         "A save changed before backward fetched it, and the experiment could not tell whether the gradient "
@@ -65,7 +65,7 @@ REASONS = {
         "than the shape, its gradient is wrong."
     ),
     "caught_error": (
-        "PyTorch refused a write to a leaf or a view, and the error was caught, or the process was killed "
+        "PyTorch refused a write or a tensor, and the error was caught, or the process was killed "
         "first. Libraries do that on purpose. To have it explained, let the error leave a `record()` block."
     ),
     "foreign_memory": (

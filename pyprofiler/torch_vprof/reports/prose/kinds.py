@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example, compares_outputs
 from torch_vprof.analysis.findings.finding import Finding
-from torch_vprof.analysis.fixes import refusal_advice
+from torch_vprof.analysis.fixes import mode_advice, refusal_advice
 from torch_vprof.analysis.fixes.backward_advice import advise_recompute_mismatch, advise_shared_gradient
 from torch_vprof.analysis.fixes.edits import Source
 from torch_vprof.analysis.fixes.graph_advice import advise_freed_graph, advise_nan, reentrant_remedies
@@ -32,6 +32,8 @@ class FindingKind(NamedTuple):
 
 def _conflict_headline(evidence: Evidence) -> str:
     subject = tensor.subject(evidence)
+    if evidence.cached:
+        return f"{subject} was overwritten while a selective checkpoint kept it"
     if evidence.values.state == "disjoint":
         return f"a write beside {subject} moved its version"
     if evidence.values.state == "equal":
@@ -46,10 +48,28 @@ _UNCHECKED_READ = "PyTorch raised nothing here. Such a read gives garbage, a seg
 _NOT_FOLLOWED = "Later writes were not followed, so one of them may have undone or replaced this one."
 
 
+def _silent_headline(evidence: Evidence) -> str:
+    if evidence.unpacked:
+        return f"an unpack hook gave backward other values than those of {tensor.subject(evidence)}"
+    return f"{tensor.subject(evidence)} changed before backward read it, and PyTorch raised nothing"
+
+
+def _shared_headline(evidence: Evidence) -> str:
+    if evidence.lent:
+        return (
+            f"backward filled a buffer again that is also the .grad of {tensor.named(evidence) or 'a leaf'}"
+        )
+    return f"backward overwrote a gradient that {evidence.holder or 'autograd.grad'} had yet to use"
+
+
 def _silent_note(finding: Finding) -> str:
     evidence = finding.example.evidence
     later = bool(evidence.write.stack) and not evidence.followed
-    return " ".join([_NOT_CHECKED] * evidence.hooked + [_NOT_FOLLOWED] * later + [_SAMPLED] * finding.sampled)
+    return " ".join(
+        [_NOT_CHECKED] * (evidence.hooked and not evidence.unpacked)
+        + [_NOT_FOLLOWED] * later
+        + [_SAMPLED] * finding.sampled
+    )
 
 
 def _mismatch_headline(evidence: Evidence) -> str:
@@ -81,11 +101,23 @@ _PROTECTED = {
 
 
 def _forbidden_headline(evidence: Evidence) -> str:
+    if refusal_advice.is_overlap(evidence):
+        how = (
+            "whose elements share memory" if evidence.refused == "self_overlap" else "that overlaps an input"
+        )
+        return f"PyTorch refused a write to {tensor.named(evidence) or 'a tensor'} {how}"
     what = _PROTECTED.get(evidence.refused or "", "a view")
     if refusal_advice.is_from_backward_hook(evidence):
         what = "a view that a module's full backward hook made"
+    if evidence.use:
+        return f"PyTorch refused {what}, after a write to {tensor.named(evidence) or 'its base'}"
     leaf = tensor.named(evidence) or "a leaf that requires grad"
     return f"PyTorch refused a write to {what.format(leaf)}"
+
+
+def _inference_headline(evidence: Evidence) -> str:
+    action = {"save": "save", "write": "write to"}.get(evidence.refused or "", "require a gradient of")
+    return f"PyTorch refused to {action} {tensor.named(evidence) or 'a tensor'}, made under inference_mode"
 
 
 def _ready_twice_headline(evidence: Evidence) -> str:
@@ -104,12 +136,14 @@ KINDS = {
         sides=lambda finding: sides.save_and_write(finding, versions=True),
         remedies=write_remedies,
         note=lambda finding: "" if finding.raised or repair.was_asked(finding) else _NOT_REACHED,
-        messages=(torch_facts.SAVE_MODIFIED_ERROR, torch_facts.VIEW_MODIFIED_ERROR),
+        messages=(
+            torch_facts.SAVE_MODIFIED_ERROR,
+            torch_facts.VIEW_MODIFIED_ERROR,
+            torch_facts.CACHE_MODIFIED_ERROR.text,
+        ),
     ),
     "silent": FindingKind(
-        headline=lambda evidence: (
-            f"{tensor.subject(evidence)} changed before backward read it, and PyTorch raised nothing"
-        ),
+        headline=_silent_headline,
         sides=sides.save_and_write,
         remedies=write_remedies,
         note=_silent_note,
@@ -123,9 +157,7 @@ KINDS = {
         messages=tuple(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
     ),
     "shared_gradient": FindingKind(
-        headline=lambda evidence: (
-            f"backward overwrote a gradient that {evidence.holder or 'autograd.grad'} had yet to use"
-        ),
+        headline=_shared_headline,
         sides=sides.source_and_write,
         remedies=in_words(advise_shared_gradient),
         life=("shared", "written", "yet to be used"),
@@ -157,7 +189,27 @@ KINDS = {
         sides=sides.origin_and_write,
         remedies=refusal_advice.refusal_remedies,
         life=("made", "write refused", None),
-        messages=(torch_facts.LEAF_WRITE_ERROR, torch_facts.VIEW_WRITE_ERROR),
+        messages=(
+            torch_facts.LEAF_WRITE_ERROR,
+            torch_facts.VIEW_WRITE_ERROR,
+            torch_facts.VIEW_MODIFIED_ERROR,
+            *(phrase.text for phrase in torch_facts.OVERLAP_ERRORS),
+        ),
+    ),
+    "inference_tensor": FindingKind(
+        headline=_inference_headline,
+        sides=sides.refusal_and_mode,
+        remedies=in_words(mode_advice.advise_inference_tensor),
+        life=("refused", None, None),
+        messages=tuple(phrase.text for phrase in torch_facts.INFERENCE_ERRORS),
+    ),
+    "stale_cast": FindingKind(
+        headline=lambda evidence: (
+            f"autocast used its old copy of {tensor.named(evidence) or 'a weight'} after a write to it"
+        ),
+        sides=sides.use_and_write,
+        remedies=in_words(mode_advice.advise_stale_cast),
+        life=("old copy used", "written", None),
     ),
     "freed_storage": FindingKind(
         headline=lambda evidence: (
@@ -238,6 +290,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     lines = [
         ("effect", tensor.effect(evidence)),
         ("tensor", tensor.shape_and_names(finding)),
+        ("overlap", tensor.overlap(evidence)),
         ("change", tensor.change(evidence)),
     ]
     if example.streams:

@@ -6,7 +6,8 @@ from torch_vprof.analysis.findings.example import compares_outputs
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import Location, locate
 from torch_vprof.analysis.findings.stacks import recomputation
-from torch_vprof.analysis.fixes.refusal_advice import is_leaf
+from torch_vprof.analysis.fixes.mode_advice import is_decorated
+from torch_vprof.analysis.fixes.refusal_advice import is_leaf, is_overlap
 from torch_vprof.reports.prose.wording import name_modules
 from torch_vprof.trace.model import Evidence, Moment
 
@@ -20,11 +21,17 @@ class Side(NamedTuple):
 def save_and_write(finding: Finding, versions: bool = False) -> list[Side]:
     evidence = finding.example.evidence
     version = _version("at", evidence.saved) if versions else ""
-    return [_side("saved", finding.saved, _by_node(evidence), version), *_writer(finding, versions)]
+    by = "kept by a selective checkpoint" if evidence.cached else _by_node(evidence)
+    saved = _side("saved", finding.saved, by, version)
+    return [saved] if evidence.unpacked and not finding.write.stack else [saved, *_writer(finding, versions)]
 
 
 def source_and_write(finding: Finding) -> list[Side]:
     node = finding.example.evidence.node
+    if finding.example.evidence.lent:
+        return [_side("forward", finding.saved, f"{node} made the write")] * bool(
+            finding.saved.stack
+        ) + _writer(finding)
     source = f"{node} gave it to both branches" if node else "the node that shared it is unknown"
     return [_side("shared", finding.saved, source), *_writer(finding)]
 
@@ -90,10 +97,29 @@ def two_backwards(finding: Finding) -> list[Side]:
 
 def origin_and_write(finding: Finding) -> list[Side]:
     evidence = finding.example.evidence
-    what = "the leaf" if is_leaf(evidence) else "the view"
+    what = "the leaf" if is_leaf(evidence) or is_overlap(evidence) else "the view"
     nearest = "approximate: the last line that made such a view of this tensor" * evidence.approximate
     made = _side("made", finding.saved, what, _by_node(evidence), _in(finding.saved_modules), nearest)
-    return [made, _side("written", finding.write, _in(finding.write_modules))]
+    if evidence.use:
+        return [made, *_writer(finding), _side("used", locate(evidence.use.stack), "where PyTorch raised")]
+    written = _side("written", finding.write, _in(finding.write_modules))
+    return [written] if is_overlap(evidence) and not finding.saved.stack else [made, written]
+
+
+def refusal_and_mode(finding: Finding) -> list[Side]:
+    how = (
+        "by a decorated function that is called here"
+        if is_decorated(finding.example)
+        else "somewhere under the mode that is entered here"
+    )
+    return [
+        _side("refused", finding.saved, _in(finding.saved_modules)),
+        _side("made", finding.write, how * bool(finding.write.stack)),
+    ]
+
+
+def use_and_write(finding: Finding) -> list[Side]:
+    return [_side("used", finding.saved, _in(finding.saved_modules)), *_writer(finding)]
 
 
 def save_and_freeing(finding: Finding) -> list[Side]:

@@ -6,6 +6,7 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.handlers import without_handlers
 from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.fixes.refusal_advice import is_overlap
 from torch_vprof.reports.prose.wording import fold_names, how_wrong, name_modules, plural
 from torch_vprof.trace.model import Evidence
 
@@ -20,6 +21,8 @@ def subject(evidence: Evidence) -> str:
     module = evidence.saved.module
     if name := named(evidence):
         return name
+    if evidence.cached:
+        return f"the result of {evidence.cached}"
     if evidence.attribute:
         return f"ctx.{evidence.attribute} of {_operator(evidence.node) or 'a Function'}"
     role = torch_facts.SAVE_ROLES.get(evidence.role or "")
@@ -55,15 +58,32 @@ def _operator(node: str | None) -> str | None:
 def shape_and_names(finding: Finding) -> str:
     tensor = finding.example.evidence.tensor
     if tensor is None or (
-        finding.cause is None and finding.kind not in ("recompute_mismatch", "freed_storage")
+        finding.cause is None
+        and finding.kind not in ("recompute_mismatch", "freed_storage", "inference_tensor")
     ):
         return ""
     shape = "" if tensor.shape is None else str(list(tensor.shape))
     text = " ".join(part for part in (tensor.dtype, shape, tensor.device and f"on {tensor.device}") if part)
-    if finding.kind == "forbidden_write" and finding.example.evidence.refused != "leaf":
+    evidence = finding.example.evidence
+    if finding.kind == "forbidden_write" and evidence.refused != "leaf" and not is_overlap(evidence):
         text = f"a view of {text}"
     names = dict.fromkeys(other.name for other in finding.tensors if other.name)
     return f"{text}; of {fold_names(names)}" if len(names) > 1 else text
+
+
+def overlap(evidence: Evidence) -> str:
+    if evidence.strides is not None:
+        sizes = (evidence.tensor and evidence.tensor.shape) or ()
+        dims = [
+            str(dim)
+            for dim, pair in enumerate(zip(sizes, evidence.strides, strict=False))
+            if pair[0] > 1 and not pair[1]
+        ]
+        return f"it repeats one memory along dim {' and '.join(dims)}, with strides {list(evidence.strides)}"
+    if evidence.shift:
+        side = "after" if evidence.shift > 0 else "before"
+        return f"the input begins {plural(abs(evidence.shift), 'element')} {side} the target"
+    return "the input begins where the target does" if evidence.shift == 0 else ""
 
 
 def effect(evidence: Evidence) -> str:

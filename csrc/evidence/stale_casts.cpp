@@ -1,0 +1,90 @@
+// Autocast keeps its cast of a weight until the outermost block ends, and does not notice a write to the
+// weight. Whether the cast is stale is decided by its values, since the write may have been undone, or lost
+// in rounding.
+#include "evidence/checks.h"
+
+namespace vprof {
+namespace {
+
+// Compares all the elements, or as many as a sample has. Null where the budget grants neither.
+std::shared_ptr<PendingDifference> compare_cast(const at::Tensor& weight, const at::Tensor& cast,
+                                                Budget::Claim& claim, Values& values) {
+  const c10::Device device = weight.device();
+  Budget& budget = tracker.values().budget;
+  TensorLayout now(*weight.unsafeGetTensorImpl()), old(*cast.unsafeGetTensorImpl());
+  values.elements = now.elements();
+  if (!budget.grant_pass(claim, device, 2 * values.elements, false)) {
+    if (now.dims != old.dims || !budget.grant_pass(claim, device, 2 * kLargestSample, false)) {
+      return nullptr;
+    }
+    for (TensorLayout* each : {&now, &old}) {
+      const int64_t offset = each->offset;
+      *each = each->thinned(kLargestSample, budget.step());
+      each->offset += offset;
+    }
+  }
+  values.compared = now.elements();
+  const Unobserved unobserved(device);
+  const at::Tensor present = now.view(weight.storage());
+  if (!present.defined()) {
+    return nullptr;  // FSDP has freed it
+  }
+  DifferenceSum sum(device, cast.scalar_type());
+  for_each_slice([&](const at::Tensor& written,
+                     const at::Tensor& kept) { sum.add_all(written.to(kept.scalar_type()), kept); },
+                 present, old.view(cast.storage()));
+  return std::make_shared<PendingDifference>(sum);
+}
+
+}  // namespace
+
+void check_cached_cast(const at::Tensor& whole_weight, const at::Tensor& whole_cast, bool is_new) {
+  ThreadState& thread = this_thread();
+  if (thread.depth > 0 || compat::is_tracing()) {
+    return;
+  }
+  const auto weights = plain_parts(whole_weight), casts = plain_parts(whole_cast);
+  if (weights.size() != 1 || casts.size() != 1 || weights[0].sizes() != casts[0].sizes() ||
+      weights[0].numel() == 0) {
+    return;
+  }
+  const at::Tensor &weight = weights[0], &cast = casts[0];
+  const c10::StorageImpl* storage = plain_storage(*weight.unsafeGetTensorImpl());
+  LastWrites& writes = tracker.origins().last_writes;
+  const auto write = is_new ? std::nullopt : writes.write_to_weight(storage);
+  if (!write) {
+    return is_new ? writes.forget(storage) : void();
+  }
+  Evidence evidence("stale_cast", thread);
+  evidence.saved = {.site = current_site(thread), .thread = thread.number, .time = evidence.read.time};
+  evidence.write = *write;
+  evidence.set_tensor(nullptr, whole_weight);
+  Budget& budget = tracker.values().budget;
+  auto key = [](const Moment& moment) { return moment.site ? moment.site->key : 0; };
+  auto claim = budget.admit(mix(key(evidence.saved), key(*write)), Budget::Purpose::SilentChange);
+  const bool is_possible =
+      claim && weight.device() == cast.device() && !compat::may_be_capturing(weight.device());
+  const auto difference = is_possible ? compare_cast(weight, cast, *claim, evidence.values) : nullptr;
+  if (!difference) {
+    return note_blind_spot(BlindSpot::CopyBudget, evidence.saved.site.get());
+  }
+  budget.note(*claim, Budget::Outcome::Read);
+  weight.is_cpu() ? void() : name_subject(evidence, false);
+  auto conclude = [=, &budget, &writes]() mutable {
+    const Values counts = std::exchange(evidence.values, difference->wait().values);
+    evidence.values.elements = counts.elements;
+    evidence.values.compared = counts.compared;
+    const bool is_stale = evidence.values.changed != 0;
+    budget.note(*claim, is_stale ? Budget::Outcome::Changed : Budget::Outcome::Harmless);
+    if (is_stale) {
+      record_evidence(evidence);
+    } else if (counts.compared != counts.elements) {
+      note_blind_spot(BlindSpot::CopyBudget, evidence.saved.site.get(), evidence.steps);
+    } else if (const auto last = writes.write_to_weight(storage); last && last->time == write->time) {
+      writes.forget(storage);
+    }
+  };
+  tracker.values().when_ready(weight.device(), evidence.steps, [=] { return difference->ready(); }, conclude);
+}
+
+}  // namespace vprof
