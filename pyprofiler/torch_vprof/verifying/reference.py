@@ -32,7 +32,7 @@ _PASSES_KEPT_BEFORE = 100
 _WORST_SHOWN = 3
 _CONFINED = " If it failed because its writes were confined, see --allow-writes."
 # These leave the gradient of every pass that completes as it should be.
-_HARMLESS_KINDS = ("freed_graph", "forbidden_write", "nan")
+_HARMLESS_KINDS = ("freed_graph", "forbidden_write", "inference_tensor", "nan")
 
 
 def affecting_gradients(job: Job | None) -> list[Finding]:
