@@ -1,5 +1,7 @@
 #include "compat/engine.h"
 
+#include "compat/device.h"
+
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/python_function.h>
@@ -199,6 +201,21 @@ bool is_in_backward_of(const PyObject* context) {
 bool can_run_twice(Node& node) {
   const std::string_view type = typeid(unwrapped(node)).name();
   return type.starts_with("N5torch8autograd9generated") && type.find("Rnn") == std::string_view::npos;
+}
+
+void wait_for_gradients(const InputBuffer& inputs) {
+  // Older releases have waited already, when they added each gradient.
+  [](const auto& buffer) {
+    if constexpr (requires { buffer.ready_events; }) {
+      for (const auto& event : buffer.ready_events) {
+        if (event && event->was_marked_for_recording()) {
+          const c10::Device device(event->device_type(), event->device_index());
+          const DeviceScope scope(device);
+          may_be_capturing(device) ? void() : event->block(current_stream(device));
+        }
+      }
+    }
+  }(inputs);
 }
 
 std::pair<int64_t, int64_t> size_of_results(Node& node) {

@@ -23,6 +23,9 @@ struct WaitingGradient {
 // It runs under the engine's locks, and may be given an undefined tensor.
 using GradientTest = c10::function_ref<bool(const at::Tensor&)>;
 
+// Makes the current streams wait until these have been computed, as the engine is about to.
+void wait_for_gradients(const InputBuffer& inputs);
+
 // Those of the task's waiting gradients that pass the test.
 std::vector<WaitingGradient> gradients_waiting(Engine& engine, GraphTask& task, GradientTest is_wanted);
 

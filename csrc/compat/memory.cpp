@@ -2,9 +2,12 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 #include <sys/resource.h>
-#include <torch/version.h>
 
 #include <fstream>
+
+namespace c10 {
+struct DeviceAllocator;
+}
 
 namespace vprof::compat {
 namespace {
@@ -51,25 +54,21 @@ int64_t spare_in_control_groups() {
   return spare;
 }
 
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 10
-// These releases tell of a device's memory only through that device's own library.
-int64_t spare_on_device(c10::Device) {
-  return kNoLimit;
-}
-#else
-// What the caching allocator holds beyond the program's peak is spare too.
-int64_t spare_on_device(c10::Device device) try {
-  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
-  if (allocator == nullptr) {
-    return kNoLimit;
+// What the caching allocator holds beyond the program's peak is spare too. Releases before 2.10, and some of
+// its previews, tell of a device's memory only through that device's own library.
+template <typename Allocator = c10::DeviceAllocator>
+int64_t spare_on_device([[maybe_unused]] c10::Device device) try {
+  if constexpr (requires(Allocator* each) { each->getMemoryInfo(0); }) {
+    if (auto* allocator = dynamic_cast<Allocator*>(c10::GetAllocator(device.type()))) {
+      const auto stats = allocator->getDeviceStats(device.index());
+      const auto free = static_cast<int64_t>(allocator->getMemoryInfo(device.index()).first);
+      return free + stats.reserved_bytes[0].current - stats.allocated_bytes[0].peak;
+    }
   }
-  const auto stats = allocator->getDeviceStats(device.index());
-  const auto free = static_cast<int64_t>(allocator->getMemoryInfo(device.index()).first);
-  return free + stats.reserved_bytes[0].current - stats.allocated_bytes[0].peak;
+  return kNoLimit;
 } catch (const std::exception&) {
   return kNoLimit;  // not every backend implements these
 }
-#endif
 
 }  // namespace
 

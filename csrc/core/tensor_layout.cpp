@@ -175,6 +175,29 @@ TensorLayout TensorLayout::thinned(int64_t most, uint64_t turn) const {
   return part;
 }
 
+void PackedLayout::assign(const TensorLayout& layout) {
+  std::unique_ptr<TensorLayout> whole(count_ == kOnHeap ? whole_ : nullptr);
+  if (!pack(
+          layout.dims.size(), [&](size_t at) { return layout.dims[at]; }, layout.offset, layout.dtype,
+          layout.conjugate, layout.negative)) {
+    whole_ = whole ? &(*whole.release() = layout) : new TensorLayout(layout);
+    count_ = kOnHeap;
+  }
+}
+
+TensorLayout PackedLayout::operator()() const {
+  if (count_ == kOnHeap) {
+    return *whole_;
+  }
+  TensorLayout layout;
+  std::tie(layout.offset, layout.dtype, layout.conjugate, layout.negative) =
+      std::tie(offset_, dtype_, conjugate_, negative_);
+  for (const auto [size, stride] : std::span(dims_).first(count_)) {
+    layout.dims.push_back({size, stride});
+  }
+  return layout;
+}
+
 at::Tensor TensorLayout::view(const c10::Storage& storage) const {
   if (storage.data() == nullptr || bytes().end > static_cast<int64_t>(storage.nbytes())) {
     return {};

@@ -154,6 +154,9 @@ class alignas(64) Tracker {
   std::atomic<uint32_t> copies{0};       // from SavedValues: without any, no node needs an Experiment
   std::atomic<uint32_t> experiments{0};  // that are replaying or watching now
   std::atomic<uint32_t> threads{0};
+  // The main thread's, which outlives all others. A library's thread-local variable takes a call to find.
+  std::atomic<const void*> main_thread{nullptr};
+  ThreadState* main_state = nullptr;
 };
 static_assert(std::is_trivially_destructible_v<Tracker>);
 
@@ -205,7 +208,20 @@ VPROF_RARE inline void number_thread(ThreadState& thread) {
   thread.number = ++tracker.threads;
 }
 
+VPROF_INLINE inline const void* thread_pointer() {
+#if defined(__x86_64__)
+  const void* pointer;
+  asm("mov %%fs:0, %0" : "=r"(pointer));
+  return pointer;
+#else
+  return __builtin_thread_pointer();
+#endif
+}
+
 VPROF_INLINE inline ThreadState& this_thread() {
+  if (tracker.main_thread.load(std::memory_order_relaxed) == thread_pointer()) [[likely]] {
+    return *tracker.main_state;
+  }
   ThreadState* thread = &thread_state;
   asm("" : "+r"(thread));  // or the compiler looks the address up again at each use
   if (thread->number == 0) [[unlikely]] {

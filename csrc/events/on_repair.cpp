@@ -77,9 +77,9 @@ Restoration::Entry* Restoration::prepare_own(const SavedVariable& saved, Save& s
   const c10::TensorImpl* impl = tensor.defined() ? tensor.unsafeGetTensorImpl() : nullptr;
   const bool is_plain = impl != nullptr && plain_storage(*impl) != nullptr;
   const c10::Storage storage = is_plain ? tensor.storage() : impl ? c10::Storage() : save.pin.lock();
-  const TensorLayout layout = is_plain ? TensorLayout(*impl) : save.layout;
+  const TensorLayout layout = is_plain ? TensorLayout(*impl) : save.layout();
   // After `p.data = new` the tensor lies in other memory, which nothing else may be using.
-  const bool is_its_own = storage.unsafeGetStorageImpl() == save.storage() && layout == save.layout &&
+  const bool is_its_own = storage.unsafeGetStorageImpl() == save.storage() && layout == save.layout() &&
                           (!save.extras->moved || storage.use_count() == 2);
   Entry& entry = prepare(save, layout, is_its_own ? storage : c10::Storage());
   if (!entry.swap) {
@@ -178,7 +178,7 @@ void Restoration::use(const at::Tensor& tensor) {
   if (!save || std::ranges::count(entries_, save->extras->copy_of, &Entry::serial) != 0) {
     return;
   }
-  Entry& entry = prepare(*save, save->layout, tensor.storage());
+  Entry& entry = prepare(*save, save->layout(), tensor.storage());
   entry.serial = save->extras->copy_of;
   entry.is_used = true;
   // The checkpoint's own save of this tensor gives the finding when it is read.
@@ -192,7 +192,7 @@ void Restoration::use(const at::Tensor& tensor) {
     check_for_silent_change(thread_, nullptr, *save, entry.swap->target(), amend, entry.repair);
   }
   begin(entry);
-  restored_.emplace_back(storage, save->layout);
+  restored_.emplace_back(storage, save->layout());
 }
 
 std::exception_ptr Restoration::end(std::span<at::Tensor> results) {

@@ -68,8 +68,11 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
   if (role.recomputed && thread.recomputation != nullptr) {
     thread.recomputation->add(tensor, save.moment().site);
   }
-  if (compat::is_tracing() || tensor.is_meta() || tensor._is_zerotensor()) {
+  if (compat::is_tracing() || tensor._is_zerotensor()) {
     return;
+  }
+  if (tensor.is_meta()) {
+    return tracker.values().audits.pass_over();
   }
   if (save.site != nullptr && !save.site->has_saved) {
     tracker.values().audits.note_path(*save.site);

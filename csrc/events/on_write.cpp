@@ -107,7 +107,36 @@ void Write::follow_filled_save() {
   }
 }
 
+// The fast path for a foreach operator, with one lock for all. It leaves the targets that have saves.
+void Write::log_plain_bumps() {
+  const c10::TensorImpl& first = *targets_.front().tensor;
+  if (compat::version_of(first) == targets_.front().version || !plain_storage(first)) {
+    return;
+  }
+  const Moment write = moment(first);
+  if (!write.site || (write.site->flags & (kInCompiledGraph | kCallsWait))) {
+    return;
+  }
+  with_log([&](const Locked& lock, Trace* trace) {
+    for (Target& target : targets_) {
+      const c10::TensorImpl& tensor = *target.tensor;
+      const c10::StorageImpl* storage = plain_storage(tensor);
+      const uint32_t version = compat::version_of(tensor);
+      if (trace && version != target.version && storage && storage->device() == write.device_stream.device &&
+          !tracker.saves().has_counter(lock, compat::counter_of(tensor))) {
+        log_write(lock, *trace,
+                  {write.site.get(), &op_, write.device_stream, write.thread, write.time, version, true},
+                  tensor, storage, tracker.origins().names.find(lock, storage, tensor));
+        target.version = version;
+      }
+    }
+  });
+}
+
 void Write::finish(bool bump_may_follow) {
+  if (targets_.size() > 2 && fast_paths() && !op_.unversioned && !repairing()) {
+    log_plain_bumps();
+  }
   for (const Hit& each : hits_) {
     if (each.ticket.writer != 0) {
       each.history->after_write(compat::storage_of(*each.tensor), each.ticket);
@@ -206,7 +235,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
       if (!comparable) {
         extras_of(lock, *save).displaced = Displaced::Replaced;
       } else {
-        save->layout = layout;
+        save->layout.assign(layout);
         extras_of(lock, *save).moved = true;
         save->is_watched_tensor ? old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor))) : void();
         tracker.saves().index_storage(lock, *save, plain_storage(tensor));
@@ -246,7 +275,7 @@ void on_shrink(const c10::StorageImpl& storage, size_t new_bytes) {
       lock, storage, {.site = std::move(site), .thread = thread.number, .time = thread.clock.now()});
   tracker.origins().names.note_resized(lock, &storage);
   tracker.saves().for_each_in(lock, &storage, [&](Save& save) {
-    if (save.layout.bytes().end > static_cast<int64_t>(new_bytes)) {
+    if (save.layout().bytes().end > static_cast<int64_t>(new_bytes)) {
       // The refill will write what was there before, so it gets no copy. On an audited step the sample will
       // tell, and the save stays in the index to learn who refills it.
       if (!std::exchange(save.exempt, true) && !save.is_parameter_watch && !save.consumed) {

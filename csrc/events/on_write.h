@@ -124,6 +124,7 @@ class Write {
   };
 
   VPROF_RARE void follow_filled_save();
+  void log_plain_bumps();
   void finish(bool bump_may_follow);
   VPROF_RARE void announce(const c10::TensorImpl& tensor);
   void touch_saves(Target& target, const Selection* selection);

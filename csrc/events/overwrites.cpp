@@ -119,7 +119,7 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
     save.extras->checkpointed->is_overwritten = true;
   }
   if (!save.history) {
-    const TensorLayout& layout = save.storage() ? save.layout : TensorLayout();
+    const TensorLayout& layout = save.storage() ? save.layout() : TensorLayout();
     const void* counter = save.ByCounter::previous ? save.ByCounter::key : nullptr;
     const uint64_t elements = mix(mix(layout.hash(), reinterpret_cast<uintptr_t>(save.storage())),
                                   reinterpret_cast<uintptr_t>(counter));

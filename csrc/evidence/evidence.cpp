@@ -139,7 +139,7 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     const bool is_at_hand = !save->hooked && tensor.defined() && plain_storage(*tensor.unsafeGetTensorImpl());
     about.storage = is_at_hand ? WeakStorage(*tensor.unsafeGetTensorImpl()) : save->pin;
     if (save->storage() != nullptr) {
-      about.layout = save->layout;
+      about.layout = save->layout();
       about.has_shape = true;
       about.device = save->device_stream.device;
     }

@@ -65,7 +65,11 @@ Match compare_runs(const CheckpointedSave& save, bool& after_rounding) {
   if (has_other_shape(save)) {
     return {Match::Differs, "shape"};
   }
-  if (save.layout && save.layout->elements() == 0) {
+  // What a device's kernel leaves on the host is a seed, as attention's, which is not even set without
+  // dropout.
+  const bool is_seed =
+      !save.meaningful && save.saved.device_stream.device.is_cpu() && !save.checkpoint->device.is_cpu();
+  if (is_seed || (save.layout && save.layout->elements() == 0)) {
     return {};
   }
   if (comparison.state == Comparison::State::Untouched) {
@@ -141,8 +145,16 @@ Match compare_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, co
 // state.
 void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const Outcome& outcome) {
   Checkpoint& checkpoint = *save.checkpoint;
-  const auto saves = checkpoint.live_saves();
+  std::vector<std::shared_ptr<CheckpointedSave>> saves;
   std::unique_lock lock(checkpoint.mutex);
+  // Most are the same, and need no look at the saves before them.
+  if (bool after_rounding = false;
+      !save.recomputed || compare_runs(save, after_rounding).result == Match::Same) {
+    return;
+  }
+  lock.unlock();
+  saves = checkpoint.live_saves();
+  lock.lock();
   if (checkpoint.reported || !save.recomputed) {
     return;
   }
@@ -186,8 +198,8 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
     save->recomputed->comparison = save->sample->compare(layout, values.storage());
   }
   const Comparison comparison = save->recomputed->comparison;
-  const c10::Device device = values.device();
-  const bool is_at_hand = device.is_cpu() || !comparison.difference;
+  const c10::Device device = save->checkpoint->device;
+  const bool is_at_hand = values.is_cpu() || !comparison.difference;
   bool after_rounding = false;
   const Match match = is_at_hand ? compare_runs(*save, after_rounding) : Match{Match::Unclear};
   if (match.result == Match::Same) {
@@ -195,10 +207,25 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
   }
   const bool is_certain = match.result == Match::Differs && comparison.difference && !has_other_shape(*save);
   const Past past = comparison.difference && save->sample ? Sample::past_of(save->sample, layout) : Past();
-  lock.unlock();
-  Evidence evidence("recompute_mismatch", thread);
   // The saves before this one are released before a device answers, and may hold the first difference.
-  const auto kept = save->checkpoint->live_saves();
+  auto kept = save->checkpoint->kept.lock();
+  lock.unlock();
+  if (!kept) {
+    kept = std::make_shared<const std::vector<std::shared_ptr<CheckpointedSave>>>(
+        save->checkpoint->live_saves());
+    std::lock_guard again(save->checkpoint->mutex);
+    save->checkpoint->kept = kept;
+  }
+  auto are_earlier_ready = [=] {
+    std::lock_guard again(save->checkpoint->mutex);
+    return std::ranges::all_of(*kept, [](const auto& each) {
+      return !each || !each->recomputed || each->recomputed->comparison.is_ready();
+    });
+  };
+  // A save on the host is not in the device's order, and must not wait for those that are.
+  const bool must_wait =
+      !is_at_hand || (!device.is_cpu() && (compat::may_be_capturing(device) || !are_earlier_ready()));
+  Evidence evidence("recompute_mismatch", thread);
   auto conclude = [=](const PendingOutcome& outcome) {
     auto judge = [=, evidence = evidence, kept = kept]() mutable {
       const Outcome found = outcome.wait();
@@ -209,10 +236,10 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
                                                             : Budget::Outcome::Restored);
       }
     };
-    is_at_hand
-        ? judge()
-        : tracker.values().when_ready(
-              device, evidence.steps, [=] { return comparison.is_ready() && outcome.is_ready(); }, judge);
+    auto is_ready = [=] {
+      return outcome.is_ready() && (is_at_hand ? are_earlier_ready() : comparison.is_ready());
+    };
+    must_wait ? tracker.values().when_ready(device, evidence.steps, is_ready, judge) : judge();
   };
   if ((is_certain || !is_at_hand) && values.is_same(result)) {
     return investigate(thread, {&saved, result, save->saved.site.get(), past, is_certain,

@@ -163,7 +163,7 @@ void ReadWatch::compare_reads(bool needs_all) {
     return;
   }
   const bool has_read_all = refills_.empty() && std::ranges::count(reads_, layout_) != 0;
-  Verdict verdict = has_read_all && !is_uncertain_ ? Verdict::Untested : Verdict::Undecided;
+  Verdict verdict = has_read_all && !is_uncertain_ && !needs_all ? Verdict::Untested : Verdict::Undecided;
   try {
     const Unobserved unobserved(trial.used.device());
     follow_last_work();

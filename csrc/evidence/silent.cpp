@@ -238,7 +238,7 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   const bool in_place = storage != nullptr && (same_storage || !save.hooked);
   Suspect suspect;
   suspect.site = save.moment().site;
-  suspect.layout = save.layout;
+  suspect.layout = save.layout();
   suspect.watched_elements = extras.watched_elements;
   suspect.refill = extras.refill;
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
@@ -249,7 +249,7 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
                       : Past();
   // A node that fetches a save twice may have used it as scratch memory in between.
   if (extras.sample && in_place && (pass == 0 || save.read_by != pass)) {
-    const TensorLayout layout = save.hooked ? save.layout : TensorLayout(*result.unsafeGetTensorImpl());
+    const TensorLayout layout = save.hooked ? save.layout() : TensorLayout(*result.unsafeGetTensorImpl());
     suspect.sample = extras.sample->compare(layout, result.storage());
     suspect.in_flight = extras.sample->in_flight && !displaced;
     if (suspect.sample.difference && !past.is_whole) {
@@ -352,7 +352,7 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
 }
 
 void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute, bool is_array) {
-  const auto [pin, layout] = (Locked(), std::pair(save.pin, save.layout));
+  const auto [pin, layout] = (Locked(), std::pair(save.pin, save.layout()));
   const c10::Storage storage = pin.lock();
   auto amend = [&](Evidence& evidence) {
     evidence.add_flag("stashed");
@@ -367,7 +367,7 @@ void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison&
   Suspect suspect;
   suspect.comparison = comparison;
   suspect.site = save.moment().site;
-  suspect.layout = save.layout;
+  suspect.layout = save.layout();
   if (comparison.state == State::Unchecked) {
     history_of(save)->note(Budget::Outcome::Unchecked);
   }

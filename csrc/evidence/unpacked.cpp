@@ -32,7 +32,9 @@ at::Tensor laid_out_like(const TensorLayout& saved, const at::Tensor& result) {
   }
   Budget::Claim claim;
   const TensorLayout wanted = saved.at_start();
-  if (!tracker.values().budget.grant_copy(claim, result.device(), result.numel(), wanted.bytes().end)) {
+  Budget& budget = tracker.values().budget;
+  if (!budget.has_room(result.device(), 0, wanted.bytes().end) ||
+      !budget.grant_pass(claim, result.device(), result.numel(), true)) {
     return {};
   }
   // What the save only repeated may have come back in full.
@@ -49,7 +51,7 @@ at::Tensor laid_out_like(const TensorLayout& saved, const at::Tensor& result) {
 void check_unpacked(ThreadState& thread, const SavedVariable& saved, Save& save, const at::Tensor& result) {
   Locked lock;
   const auto sample = save.exempt || save.consumed ? nullptr : save.extras->sample;
-  const TensorLayout layout = save.layout;
+  const TensorLayout layout = save.layout();
   const WeakStorage pin = save.pin;
   const auto history = save.history;
   lock.unlock();

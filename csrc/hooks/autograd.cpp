@@ -160,7 +160,7 @@ void set_requires_grad(c10::TensorImpl* self, bool wanted) {
 VPROF_HOT bool is_leaf(const at::TensorBase* self) {
   const bool answer = original<is_leaf>(self);
   if (answer && recording()) {
-    thread_state.last_leaf = self->unsafeGetTensorImpl();
+    this_thread().last_leaf = self->unsafeGetTensorImpl();
   }
   return answer;
 }
@@ -298,6 +298,7 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
     std::optional<PythonNodeRun> run;
     shielded([&] {
       const bool is_python = runs_python(*node);
+      is_python && !is_on_cpu && tracker.auditing ? compat::wait_for_gradients(inputs) : void();
       if (node->num_outputs() != 0) {
         is_python || tracker.copies != 0 ? void(experiment.emplace(thread, inputs.buffer)) : void();
         prepare_node(thread);

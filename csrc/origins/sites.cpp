@@ -13,6 +13,10 @@ constexpr size_t kMostCachedSites = 1 << 16;
   thread_local const bool is_main = syscall(SYS_gettid) == getpid();
   PyThreadState* python = PyGILState_GetThisThreadState();
   thread.main_python = is_main ? python : nullptr;
+  if (is_main) {
+    tracker.main_state = &thread;
+    tracker.main_thread = thread_pointer();
+  }
   return python;
 }
 
@@ -111,6 +115,13 @@ void finish_site(Site& site) {
   site.key = site.module ? mix(mix(site.stack_key, site.module->name), site.module->type) : site.stack_key;
 }
 
+uint64_t with_all_modules(uint64_t hash, const python::RawFrame* level) {
+  for (; level != nullptr; level = python::caller(level)) {
+    hash = mix(hash, reinterpret_cast<uintptr_t>(running_module(level, tracker.module_call)));
+  }
+  return hash;
+}
+
 // Needs the GIL. Also gives the objects that the site depends on.
 CachedSite describe_stack(const python::RawFrame* top, int offset, const Site* prefix) {
   std::vector<const python::RawFrame*> levels;
@@ -134,13 +145,12 @@ CachedSite describe_stack(const python::RawFrame* top, int offset, const Site* p
   if (!running.empty()) {
     objects.push_back(tracker.origins().objects.info_of(running.back()));
   }
-  // A module without a name borrows that of one further out, which the hash does not tell. Such a site is not
-  // reused.
-  if (running.size() > 1 && !objects.back()->label) {
-    objects.emplace_back(std::make_shared<ObjectInfo>())->alive = false;
+  const bool borrows_name = running.size() > 1 && !objects.back()->label;
+  for (size_t index = 0; borrows_name && index < running.size(); ++index) {
+    objects.push_back(tracker.origins().objects.info_of(running[index]));
   }
   finish_site(*site);
-  return {std::move(site), std::move(objects)};
+  return {std::move(site), std::move(objects), borrows_name};
 }
 
 }  // namespace
@@ -153,7 +163,8 @@ void Sites::retire(const Locked&, std::vector<CachedSite> entries) {
     }
     retired_.sweep([](const SitePtr& old) { return old->holders == 0 && old.use_count() == 1; });
   }
-  for (const auto& [site, objects] : entries) {
+  for (const CachedSite& entry : entries) {
+    const SitePtr& site = entry.site;
     site->valid_at = Site::kNever;
     site->retired = true;
     retired_.emplace(site.get(), site);
@@ -166,7 +177,9 @@ SitePtr Sites::intern(const python::RawFrame* top, uint64_t hash, const Site* pr
     return {};
   }
   on_new_site();
-  auto [site, objects] = describe_stack(top, python::instruction_offset(top), prefix);
+  auto [site, objects, borrows_name, since, until] =
+      describe_stack(top, python::instruction_offset(top), prefix);
+  hash = borrows_name ? with_all_modules(hash, top) : hash;
   site->hash = hash;
   if (site->flags & kReentrantCheckpoint) {
     tracker.origins().models.search_for_parameters();
@@ -180,7 +193,13 @@ SitePtr Sites::intern(const python::RawFrame* top, uint64_t hash, const Site* pr
   const Locked lock;
   const bool too_many = cache_.size() >= kMostCachedSites;
   auto removed = cache_.sweep([&](CachedSite& each) { return too_many || !each.valid(); });
-  if (CachedSite replaced = std::exchange(cache_[hash], {site, std::move(objects)}); replaced.site) {
+  CachedSite& entry = cache_[hash];
+  if (const uint64_t now = now_ns(); borrows_name) {
+    since = entry.site && entry.valid() ? entry.since : now;
+    until = now + 8 * (now - since) + kMs;
+  }
+  if (CachedSite replaced = std::exchange(entry, {site, std::move(objects), borrows_name, since, until});
+      replaced.site) {
     removed.push_back(std::move(replaced));
   }
   retire(lock, std::move(removed));
@@ -243,6 +262,10 @@ Site* Sites::look_up(Locked& lock, const python::RawFrame* top, uint64_t hash, S
       last->next = tracker.last_site_;
     }
     return tracker.last_site_;
+  }
+  if (const auto cached = cache_.find(with_all_modules(hash, top));
+      cached != cache_.end() && cached->second.valid() && now_ns() < cached->second.until) {
+    return cached->second.site.get();
   }
   lock.unlock();
   const SitePtr site = intern(top, hash, outer);  // one of the tables has it too, and sweeps need the lock

@@ -13,6 +13,11 @@ namespace vprof {
 struct CachedSite {
   SitePtr site;
   std::vector<std::shared_ptr<ObjectInfo>> objects;
+  // Where its innermost module has no name, it borrows that of one further out, which the usual hash does not
+  // tell. It is then cached under a hash of all the running modules, and described again ever more rarely,
+  // since a name may yet be found.
+  bool borrows_name = false;
+  uint64_t since = 0, until = UINT64_MAX;
 
   bool valid() {
     const uint64_t deaths = tracker.object_deaths.load(std::memory_order_acquire);

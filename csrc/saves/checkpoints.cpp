@@ -58,16 +58,16 @@ void Checkpoints::claim_watch(const Locked& lock, Save& save, const Save& recomp
   for (auto watch = watches_.rbegin(); watch != watches_.rend() && (*watch)->serial > recomputing.serial;
        ++watch) {
     if ((*watch)->storage() == save.storage() && (*watch)->history &&
-        overlaps((*watch)->layout, save.layout)) {
+        overlaps((*watch)->layout(), save.layout())) {
       first = *watch;
     }
   }
   if (first != nullptr) {
-    const int64_t whole = first->layout.elements();
+    const int64_t whole = first->layout().elements();
     SaveExtras& extras = extras_of(lock, save);
     extras.watch_history = first->history;
     extras.checkpoint = recomputing.moment();
-    extras.watched_elements = whole == save.layout.elements() ? 0 : whole;
+    extras.watched_elements = whole == save.layout().elements() ? 0 : whole;
   }
 }
 
@@ -84,7 +84,7 @@ void Checkpoints::watch_parameter(const Locked& lock, const c10::TensorImpl& wri
   watch.name = NamedTensorPtr::reclaim_copy(name);
   watch.data = nullptr;
   watch.device_stream = {};
-  watch.layout = name->layout;
+  watch.layout.assign(name->layout);
   tracker.saves().index_storage(lock, watch, storage);
   pin_storage(lock, watch, written);
   watches_.push_back(&watch);

@@ -32,9 +32,21 @@ void FreedNodes::note_destroyed(const Save& save) {
   const Locked lock;
   FreedNode& freed = slot_for(lock, *thread.node);
   // The first node that a pass frees is the first that the next pass will miss.
-  if (freed.pass != pass.id || freed.node == thread.node) {
-    freed = {thread.node, thread.node->sequence_nr(), pass.id, save.moment(), pass.call.site, pass.call.time};
+  if (freed.pass == pass.id &&
+      (freed.node != thread.node || freed.sequence_nr == thread.node->sequence_nr())) {
+    return;
   }
+  // Steps repeat, so the sites are mostly those that the slot has, and their counts need not move.
+  if (freed.saved.site.get() != save.site || freed.freed_by != pass.call.site) {
+    freed.saved.site = SitePtr::reclaim_copy(save.site);
+    freed.freed_by = pass.call.site;
+  }
+  freed = {thread.node,
+           thread.node->sequence_nr(),
+           pass.id,
+           {std::move(freed.saved.site), nullptr, save.version, save.device_stream, save.thread, save.time},
+           std::move(freed.freed_by),
+           pass.call.time};
 }
 
 void FreedNodes::note_view_write(const Moment& write) {

@@ -101,7 +101,7 @@ void LiveSaves::for_each_overlapping(const Locked& lock, const c10::StorageImpl*
                                      const TensorLayout& layout, const StorageIndex::Visit& visit) {
   lock.check_held();
   by_storage_.for_each_near(storage, layout,
-                            [&](Save& save) { overlaps(save.layout, layout) ? visit(save) : void(); });
+                            [&](Save& save) { overlaps(save.layout(), layout) ? visit(save) : void(); });
 }
 
 void LiveSaves::after_fork(const Locked&) {

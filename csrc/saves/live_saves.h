@@ -104,6 +104,7 @@ class alignas(64) LiveSaves {
   VPROF_RARE void grow_pool();
   void retire(Locked& lock, Save& save);
   void quarantine(Save& save);
+  VPROF_RARE void forget_rare_facts(Save& save);
 
   Save* free_ = nullptr;
   std::array<Save*, 4> recent_ = {};  // by serial number
@@ -112,6 +113,8 @@ class alignas(64) LiveSaves {
   SaveIndex<void> by_counter_;
   StorageIndex by_storage_;
   std::deque<Save*> quarantined_;
+  std::unordered_map<const Save*, std::shared_ptr<torch::autograd::ForwardGrad>>
+      forward_grads_;  // see tag.cpp
 
  public:
   Checkpoints checkpoints;

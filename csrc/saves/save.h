@@ -112,12 +112,11 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   DeviceStream device_stream;
   uint32_t version = 0;
   uint32_t thread = 0;
-  TensorLayout layout;  // valid where storage() is not null
+  PackedLayout layout;  // valid where storage() is not null
 
   std::shared_ptr<OverwriteHistory> history;  // under the lock
   ExtrasPointer extras;
   WeakStorage pin;  // where the SavedVariable does not keep the storage alive
-  std::shared_ptr<torch::autograd::ForwardGrad> forward_grad;
 
   void check_live() const {
     check(!kChecked || serial <= tracker.last_serial, "a save was used after it was freed");
@@ -137,6 +136,6 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
     return {.site = SitePtr::reclaim_copy(freed_by), .time = freed_by ? freed_at : 0};
   }
 };
-static_assert(sizeof(SaveHead) == 56 && sizeof(Save) == 384);
+static_assert(sizeof(SaveHead) == 56 && sizeof(Save) == 256);
 
 }  // namespace vprof

@@ -98,6 +98,8 @@ class SaveIndex {
 
   static constexpr int kFirstBits = 10;
   static constexpr size_t kBucketsPerEntry = 4;
+  // So many saves are mostly those of leaked graphs, where memory counts for more than a short search.
+  static constexpr size_t kCrowd = 1 << 14;
 
   // Only the 64 KiB region is hashed. A step's tensors lie close together, so their buckets do too, and stay
   // in the caches however large other saves make the table. The few keys within 256 bytes share a bucket.
@@ -135,7 +137,7 @@ class SaveIndex {
     const auto old = table();
     buckets_ = new Link<Key>*[2 * old.size()]();
     --shift_;
-    grow_at_ *= 2;
+    grow_at_ = size_ < kCrowd ? 2 * grow_at_ : std::min(4 * grow_at_, table().size());
     for (Link<Key>* link : old) {
       while (link != nullptr) {
         Link<Key>& moving = *std::exchange(link, link->next);

@@ -35,8 +35,8 @@ using Group = StorageIndex::Group;
 using SortedSaves = StorageIndex::SortedSaves;
 
 std::pair<Group, SortedSaves::value_type> address_of(Save& save) {
-  const int64_t period = period_of(save.layout);
-  const Arc arc = arc_of(save.layout, period);
+  const int64_t period = period_of(save.layout());
+  const Arc arc = arc_of(save.layout(), period);
   return {{period, static_cast<int64_t>(std::bit_ceil<uint64_t>(arc.length))}, {arc.start, &save}};
 }
 

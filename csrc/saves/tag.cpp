@@ -23,20 +23,14 @@ Save* owner_of(void* tag) {
   return static_cast<Save*>(static_cast<SaveHead*>(tag));
 }
 
-VPROF_RARE void forget_rare_facts(Save& save) {
-  save.forward_grad.reset();
+}  // namespace
+
+void LiveSaves::forget_rare_facts(Save& save) {
+  const auto dropped = (Locked(), forward_grads_.extract(&save));
   if (save.counted_checkpoint) {
-    tracker.saves().checkpoints.end(save.serial);
+    checkpoints.end(save.serial);
   }
 }
-
-// A real forward-mode gradient loses its control block to the tag, so the Save keeps it alive instead.
-VPROF_RARE void hold_forward_grad(Save& save, ForwardGradPtr& slot) {
-  save.forward_grad = std::move(slot);
-  save.has_forward_grad = true;
-}
-
-}  // namespace
 
 // Puts the shared_ptr's control block inside the newest Save.
 template <typename T>
@@ -57,7 +51,7 @@ struct TagAllocator {
       shielded([&] { tracker.saves().freed_nodes.note_destroyed(save); });
     }
     if (save.has_forward_grad || save.counted_checkpoint) [[unlikely]] {
-      shielded([&] { forget_rare_facts(save); });
+      shielded([&] { tracker.saves().forget_rare_facts(save); });
     }
     shielded([&] { tracker.saves().discard(save); });
   }
@@ -66,8 +60,10 @@ struct TagAllocator {
 void LiveSaves::attach_tag(const Locked&, Save& save, SavedVariable& saved) {
   ForwardGradPtr& slot = compat::forward_grad(saved);
   auto* forward_grad = slot.get();
+  // A real forward-mode gradient loses its control block to the tag, so we keep it alive instead.
   if (compat::control_block(slot) != nullptr) [[unlikely]] {
-    hold_forward_grad(save, slot);
+    forward_grads_[&save] = std::move(slot);
+    save.has_forward_grad = true;
   }
   std::construct_at(&slot, forward_grad, KeepForwardGrad{}, TagAllocator<Save>());
   tag_type_.store(compat::type_of_control_block(save.tag), std::memory_order_relaxed);

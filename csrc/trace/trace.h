@@ -81,10 +81,14 @@ class Trace : public std::enable_shared_from_this<Trace> {
     return symbol->cached.id;
   }
   uint16_t id_of(const DeviceStream& device_stream) {
-    if (!device_stream.device.is_cpu()) [[unlikely]] {
-      return intern(device_stream.device, device_stream.stream);
+    if (device_stream.device.is_cpu()) [[likely]] {
+      return 0;
     }
-    return 0;
+    if (device_stream.device != last_stream_.device || device_stream.stream != last_stream_.stream) {
+      last_stream_ = device_stream;
+      last_stream_id_ = intern(device_stream.device, device_stream.stream);
+    }
+    return last_stream_id_;
   }
 
   Step step() const { return {status_.passes, status_.marks}; }
@@ -119,7 +123,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   void unmute_all() { muted_.clear(); }
 
  private:
-  static constexpr uint32_t kFlushAfter = 128 << 10;
+  static constexpr uint32_t kFlushAfter = 256 << 10;
   static constexpr uint32_t kMostHeld = sizeof(Event) << 16;
 
   struct Recorded {
@@ -149,7 +153,9 @@ class Trace : public std::enable_shared_from_this<Trace> {
   uint32_t flush_after_ = kMostHeld;
   uint32_t step_ = 0;
   uint8_t step_flag_ = 0;
+  uint16_t last_stream_id_ = 0;
   EventBuffer events_;
+  DeviceStream last_stream_;
 
   SpinLock& lock_;
   const Quotas quotas_;

@@ -16,6 +16,8 @@ constexpr int64_t kWaitingShare = 200;  // the allowance grows back by this part
 // An urgent request waits at least until the running write is this old, as no sound file system takes so
 // long.
 constexpr int64_t kSoundWrite = 100 * kMs;
+constexpr uint64_t kStepsWrittenAlone = 100;
+constexpr int64_t kStepsGatherFor = 25 * kMs;
 constexpr auto kIdleBeforeExit = std::chrono::seconds(1);
 
 std::atomic<int64_t> refilled_at{0};  // when the allowance will be whole again
@@ -45,6 +47,7 @@ void WriterThread::release(const std::shared_ptr<void>& owner) {
 
 void WriterThread::serve(std::unique_lock<std::mutex>& lock) {
   const uint64_t serving = requests_;
+  has_unwritten_steps_ = false;
   busy_since_ = now_ns();
   lock.unlock();
   write_();
@@ -70,7 +73,8 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
       std::unique_lock own(mutex_);
       auto is_dismissed = [&] { return thread_.get_id() != std::this_thread::get_id(); };
       auto has_work = [&] { return is_dismissed() || last_served_ < requests_; };
-      while (wanted_.wait_for(own, kIdleBeforeExit, has_work) && !is_dismissed()) {
+      // A program that hangs still gets its last steps written.
+      while ((wanted_.wait_for(own, kIdleBeforeExit, has_work) || has_unwritten_steps_) && !is_dismissed()) {
         serve(own);
       }
       is_dismissed() ? void() : thread_.detach();
@@ -87,6 +91,14 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
 bool WriterThread::request(const std::shared_ptr<void>& owner, Urgency urgency, double seconds) {
   const auto began = static_cast<int64_t>(now_ns());
   std::unique_lock lock(mutex_);
+  if (urgency == Urgency::Routine) {
+    if (++steps_ > kStepsWrittenAlone && began - last_step_written_at_ < kStepsGatherFor &&
+        thread_.joinable()) {
+      has_unwritten_steps_ = true;
+      return false;
+    }
+    last_step_written_at_ = began;
+  }
   const uint64_t ticket = ++requests_;
   int64_t patience = std::max(allowance_left(urgency, began), static_cast<int64_t>(seconds * 1e9));
   if (urgency == Urgency::High) {

@@ -1,7 +1,9 @@
 // Does one trace's I/O on a thread of its own, so that a file system that stalls cannot stall training.
 //
 // A process may be killed at any time, so the thread that asks for a write would like to see it done. It
-// waits for that out of an allowance of time which all traces share, and goes on when that is spent.
+// waits for that out of an allowance of time which all traces share, and goes on when that is spent. Waking
+// the thread costs as much as a tiny step does, so in a long run of those, the events of a few are written
+// together.
 #pragma once
 
 #include <condition_variable>
@@ -47,6 +49,9 @@ class WriterThread {
   uint64_t requests_ = 0;
   uint64_t last_urgent_ = 0;
   uint64_t last_served_ = 0;
+  uint64_t steps_ = 0;
+  int64_t last_step_written_at_ = 0;
+  bool has_unwritten_steps_ = false;
   uint64_t busy_since_ = 0;  // 0 while nothing is being written or made
   std::thread thread_;       // it leaves by itself when it has been idle for a while
 };

@@ -32,7 +32,10 @@ void Audits::set_longest_gap(uint64_t steps) {
 void Audits::end_step() {
   const Locked lock;
   for (const auto& trace : tracker.traces().all(lock)) {
-    trace->counters().audited_steps += schedule_.sampled;
+    trace->counters().audited_steps += schedule_.sampled && !schedule_.passed_over;
+  }
+  if (std::exchange(schedule_.samples, 0) != 0) {
+    schedule_.first_sample = std::exchange(schedule_.first_refused, std::nullopt).value_or(0);
   }
   if (schedule_.step == schedule_.next) {
     schedule_.next += std::min(schedule_.gap, longest_gap_);
@@ -42,7 +45,7 @@ void Audits::end_step() {
   }
   ++schedule_.step;
   schedule_.saves = 0;
-  schedule_.sampled = false;
+  schedule_.sampled = schedule_.passed_over = false;
   publish(lock);
 }
 
@@ -74,10 +77,27 @@ std::shared_ptr<Sample> Audits::sample(const c10::TensorImpl& tensor, const Site
   const c10::Device device = compat::storage_of(tensor).device();
   if (!(device.is_cpu() ? options().audit_cpu : options().audit_devices)) {
     note_blind_spot(compat::may_be_capturing(device) ? BlindSpot::GraphCapture : BlindSpot::NotAudited, site);
-    return nullptr;
+    return pass_over(), nullptr;
   }
-  const bool is_whole = site && (Locked(), wanted_whole_.count(site->key) != 0);
+  Locked lock;
+  const bool is_whole = site && wanted_whole_.count(site->key) != 0;
+  const uint64_t number = schedule_.samples++;
+  if (number < schedule_.first_sample && !is_whole && !repairing() &&
+      !tracker.values().writer_search.is_wanted()) {
+    return note_blind_spot(lock, BlindSpot::AuditBudget, site), nullptr;
+  }
+  lock.unlock();
   return is_whole ? Sample::take_whole(tensor, *site) : Sample::take(tensor, site);
+}
+
+void Audits::note_refusal() {
+  const Locked lock;
+  schedule_.first_refused = schedule_.first_refused.value_or(std::max<uint64_t>(1, schedule_.samples) - 1);
+}
+
+void Audits::pass_over() {
+  const Locked lock;
+  schedule_.passed_over = true;
 }
 
 void Audits::audit(Save& save, const c10::TensorImpl& tensor) {

@@ -30,6 +30,10 @@ class Audits {
   // A sample of a plain tensor on an audited step. Null where there is to be none, which is then noted as a
   // blind spot.
   std::shared_ptr<Sample> sample(const c10::TensorImpl& tensor, const Site* site);
+  // A tensor without memory, such as a meta tensor, is saved. Its step does not count as audited.
+  void pass_over();
+  // The budget has refused the latest sample.
+  void note_refusal();
   // Whether this step is audited. It is not unless tracker.auditing is set.
   bool is_due();
   // Gives the save its sample, if the step is audited or the save's writer is searched for. May take the GIL.
@@ -50,6 +54,11 @@ class Audits {
     uint64_t new_path_until = 0;  // the first step that a new path does not have audited
     uint64_t saves = 0;           // in this step
     bool sampled = false;
+    bool passed_over = false;  // a save on a device where audits are off
+    // Where the budget ends within a step, the next audit goes on from there. These count a step's samples.
+    uint64_t samples = 0;
+    uint64_t first_sample = 0;
+    std::optional<uint64_t> first_refused;
   };
 
   // Sets tracker.auditing, and returns whether this step is audited.

@@ -124,8 +124,8 @@ void Backups::add(const Locked& lock, Save& save) {
   }
   const bool is_sparse = save.storage() == nullptr;
   if (!record->backup) {
-    auto& alike = made_[is_sparse ? save.serial : save.layout.hash()];
-    alike = alike ? alike : std::make_shared<Backup>(is_sparse ? TensorLayout() : save.layout, device_);
+    auto& alike = made_[is_sparse ? save.serial : save.layout().hash()];
+    alike = alike ? alike : std::make_shared<Backup>(is_sparse ? TensorLayout() : save.layout(), device_);
     record->backup = alike;
     record->older_saves = tracker.last_serial;
     record->thread = this_thread().number;
@@ -261,7 +261,7 @@ void account_for_bump(const c10::TensorImpl& tensor, const Moment& write, uint32
     }
     const bool same_storage = storage && storage == save.storage();
     const bool lay_beside =
-        seen && (same_storage ? !overlaps(save.layout, layout) : lies_elsewhere(lock, save, storage));
+        seen && (same_storage ? !overlaps(save.layout(), layout) : lies_elsewhere(lock, save, storage));
     const bool follows = is_accounted(save, *record, version_before) || version == record->version;
     const bool is_foreseen =
         reshapes || (announces && (same_storage || !save.storage() || lies_elsewhere(lock, save, storage)));

@@ -47,9 +47,9 @@ PassCost pass_cost(c10::Device device) {
   return device.is_cpu() ? PassCost{8'000, 1.5} : PassCost{40'000, 0.3};
 }
 
-// Of taking a sample and comparing it.
+// Of taking a sample and comparing it. On a device that is four launches.
 PassCost sample_cost(c10::Device device) {
-  return device.is_cpu() ? PassCost{800, 1.5} : PassCost{150'000, 0};
+  return device.is_cpu() ? PassCost{800, 1.5} : PassCost{50'000, 0};
 }
 
 // Making the copy counts as two; then one after the write, and one at the read.
@@ -202,18 +202,16 @@ bool Budget::grant_pass(Claim& claim, c10::Device device, int64_t elements, bool
   return granted;
 }
 
-bool Budget::grant_copy(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
+bool Budget::has_room(c10::Device device, int64_t elements, int64_t bytes) {
   const int64_t needed = bytes + std::min(elements, kSliceElements) * kTemporaryBytesEach;
-  const int64_t room = most_bytes - bytes_held(Use::Snapshot);
-  return needed <= room && (needed < kMiB || needed <= memory_limit(device)) &&
-         grant_pass(claim, device, elements, false);
+  // Kernels may make a dense copy of what they are given.
+  const int64_t most = needed + elements * static_cast<int64_t>(sizeof(float));
+  return needed <= most_bytes - bytes_held(Use::Snapshot) && (most < kMiB || most <= memory_limit(device));
 }
 
 bool Budget::grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes) {
-  // Kernels may make a dense copy of what they are given.
-  const int64_t most = bytes + elements * static_cast<int64_t>(sizeof(float));
-  return (most < kMiB || most <= memory_limit(device)) &&
-         grant_copy(claim, device, kPassesPerCopy * elements + kElementsOfAnExperiment, bytes);
+  return has_room(device, elements, bytes) &&
+         grant_pass(claim, device, kPassesPerCopy * elements + kElementsOfAnExperiment, false);
 }
 
 void Budget::charge_pass(Claim& claim, c10::Device device, int64_t elements) {

@@ -70,9 +70,9 @@ class Budget {
   bool grant_pass(Claim& claim, c10::Device device, int64_t elements, bool is_spare);
   // For work that has been done already.
   void charge_pass(Claim& claim, c10::Device device, int64_t elements);
-  // For a copy that lives only while one node runs, and a pass over so many elements.
-  bool grant_copy(Claim& claim, c10::Device device, int64_t elements, int64_t bytes);
-  // The same with a few passes.
+  // For copies that live only while one node runs, and work on so many elements.
+  bool has_room(c10::Device device, int64_t elements, int64_t bytes);
+  // The same, with the time for a few passes.
   bool grant_experiment(Claim& claim, c10::Device device, int64_t elements, int64_t bytes);
   // Backward has read the save.
   void note(const Claim& claim, Outcome outcome);

@@ -125,13 +125,31 @@ void DifferenceSum::add_unchanged(const at::Tensor& values) {
 }
 
 PendingDifference::PendingDifference(const DifferenceSum& sum)
-    : counts_(at::stack({sum.changed_, sum.first_writer_.to(at::kLong)})),
-      sizes_(at::stack({sum.largest_, sum.magnitude_, sum.change_norm_, sum.saved_norm_})) {}
+    : counts_(std::in_place, at::stack({sum.changed_, sum.first_writer_.to(at::kLong)})),
+      last_(at::stack({sum.largest_, sum.magnitude_, sum.change_norm_, sum.saved_norm_})) {}
+
+PendingDifference::PendingDifference(const at::Tensor& now, const at::Tensor& copy)
+    : last_(at::stack({now, copy})) {}
 
 Difference PendingDifference::wait() const {
+  if (!counts_) {
+    std::call_once(compared_, [&] {
+      const at::Tensor& both = last_.values();
+      const auto* bytes = static_cast<const char*>(both.const_data_ptr());
+      if (std::memcmp(bytes, bytes + both.nbytes() / 2, both.nbytes() / 2) == 0) {
+        on_host_ = {{.state = ValuesState::Equal, .changed = 0, .largest = 0, .relative = 0, .magnitude = 0}};
+        return;
+      }
+      const Unobserved unobserved(at::kCPU);
+      DifferenceSum sum(at::kCPU, both.scalar_type());
+      sum.add_all(both[0], both[1]);
+      on_host_ = PendingDifference(sum).wait();
+    });
+    return on_host_;
+  }
   const auto [largest, magnitude, change_norm, saved_norm] =
-      sizes_.type() == at::kDouble ? sizes_in<double>(sizes_) : sizes_in<float>(sizes_);
-  const int64_t* counts = counts_.wait<int64_t>();
+      last_.type() == at::kDouble ? sizes_in<double>(last_) : sizes_in<float>(last_);
+  const int64_t* counts = counts_->wait<int64_t>();
   // A number that became a NaN has changed without bound.
   auto size = [](double value) { return std::isnan(value) ? INFINITY : value; };
   return {{.state = counts[0] != 0 ? ValuesState::Changed : ValuesState::Equal,

@@ -2,6 +2,8 @@
 // Unobserved.
 #pragma once
 
+#include <mutex>
+
 #include "values/own_kernels.h"
 
 namespace vprof {
@@ -51,12 +53,16 @@ class DifferenceSum {
 class PendingDifference {
  public:
   explicit PendingDifference(const DifferenceSum& sum);
-  bool ready() const { return sizes_.ready(); }
+  // For a sample. Both come to the host, which takes two launches where a sum takes forty.
+  PendingDifference(const at::Tensor& now, const at::Tensor& copy);
+  bool ready() const { return last_.ready(); }
   Difference wait() const;
 
  private:
-  Download counts_;
-  Download sizes_;  // follows counts_ in the stream
+  std::optional<Download> counts_;
+  Download last_;  // the sizes, which follow the counts in the stream, or else both sets of values
+  mutable std::once_flag compared_;
+  mutable Difference on_host_;
 };
 
 }  // namespace vprof

@@ -95,6 +95,7 @@ class Download {
     arrived_.wait();
     return host_.const_data_ptr<T>();
   }
+  const at::Tensor& values() const { return arrived_.wait(), host_; }
   at::ScalarType type() const { return host_.scalar_type(); }
 
  private:

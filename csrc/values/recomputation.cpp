@@ -45,7 +45,7 @@ std::vector<std::shared_ptr<CheckpointedSave>> Checkpoint::live_saves() {
 bool Checkpoint::was_restored(const Save& save) {
   std::lock_guard lock(mutex);
   return std::ranges::any_of(restored, [&](const auto& each) {
-    return each.first == save.storage() && each.second.covers(save.layout);
+    return each.first == save.storage() && each.second.covers(save.layout());
   });
 }
 
@@ -87,6 +87,7 @@ std::shared_ptr<CheckpointedSave> add_to_checkpoint(const std::shared_ptr<Checkp
   std::lock_guard lock(checkpoint->mutex);
   save->meaningful = meaningful && !checkpoint->has_padding;
   checkpoint->saves.push_back(save);
+  checkpoint->device = values.defined() && !values.is_cpu() ? values.device() : checkpoint->device;
   checkpoint->last_serial.store(tracker.last_serial.load(std::memory_order_relaxed),
                                 std::memory_order_relaxed);
   checkpoint->rounding = std::max(checkpoint->rounding, values.defined() ? rounding_of(values) : 0);

@@ -22,7 +22,10 @@ struct Checkpoint {
   Mutex mutex;
   // In the order of the forward. One that has died is not recomputed for anybody, but keeps its number.
   std::vector<std::weak_ptr<CheckpointedSave>> saves;
-  double rounding = 0;    // the relative error that rounding can cause in its coarsest dtype
+  double rounding = 0;             // the relative error that rounding can cause in its coarsest dtype
+  c10::Device device = c10::kCPU;  // of any save that lies on an accelerator
+  // The saves, for as long as a comparison of the latest recomputation waits for that device.
+  std::weak_ptr<const std::vector<std::shared_ptr<CheckpointedSave>>> kept;
   bool reported = false;  // for the latest recomputation
   uint64_t first_node = compat::latest_node_number();
   bool has_padding = false;  // that was never written, which all later values may depend on

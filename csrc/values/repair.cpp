@@ -133,8 +133,9 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
     return {.unrepaired = reading.reason};
   }
   const c10::TensorImpl& tensor = *data.unsafeGetTensorImpl();
-  if (!reading.backup && (reading.version != compat::version_of(tensor) || !save->storage() ||
-                          plain_storage(tensor) != save->storage() || TensorLayout(tensor) != save->layout)) {
+  if (!reading.backup &&
+      (reading.version != compat::version_of(tensor) || !save->storage() ||
+       plain_storage(tensor) != save->storage() || TensorLayout(tensor) != save->layout())) {
     return {.unrepaired = unrepaired::kUnseenWrite};
   }
   const auto edge = compat::edge_when_saved(saved, saved_for, reading.edge());
@@ -164,11 +165,11 @@ Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Ten
   }
   // An unpack hook may return a copy of its own, which no write has touched, or another view of the save.
   const TensorLayout layout(*result.unsafeGetTensorImpl());
-  if (save.hooked && (result.storage().unsafeGetStorageImpl() != save.storage() || layout != save.layout)) {
+  if (save.hooked && (result.storage().unsafeGetStorageImpl() != save.storage() || layout != save.layout())) {
     return {.unrepaired = unrepaired::kUnsupported};
   }
   // A save whose history is no longer followed has left the index, and so does not learn of these.
-  if (!layout.same_shape(save.layout) || result.device() != save.device_stream.device ||
+  if (!layout.same_shape(save.layout()) || result.device() != save.device_stream.device ||
       !layout.view(result.storage()).defined()) {
     return {.unrepaired = unrepaired::kDisplaced};
   }
@@ -194,7 +195,7 @@ bool has_backup(const Save& save) {
 bool has_its_old_values(Save& save, const at::Tensor& tensor) {
   const c10::TensorImpl* impl = tensor.defined() ? tensor.unsafeGetTensorImpl() : nullptr;
   return impl && plain_storage(*impl) && impl->is_cpu() && !is_foreign(tensor.storage()) &&
-         TensorLayout(*impl).same_shape(save.layout) &&
+         TensorLayout(*impl).same_shape(save.layout()) &&
          TensorLayout(*impl).view(tensor.storage()).defined() && Reading(save).backup->equals(tensor);
 }
 
@@ -235,7 +236,7 @@ std::shared_ptr<Save> save_from_forward(const c10::TensorImpl& used, uint64_t fi
       const bool fits = save.is_parameter_watch
                             ? save.name->parameter && save.serial > first && save.name->lost_watch <= first
                             : save.serial <= last && record && record->backup && record->older_saves >= last;
-      best = fits && save.layout.covers(layout) && (!best || rank(save) < rank(*best)) ? &save : best;
+      best = fits && save.layout().covers(layout) && (!best || rank(save) < rank(*best)) ? &save : best;
     });
     if (best == nullptr || !best->extras || !best->extras->repair || !best->extras->repair->backup) {
       return nullptr;
@@ -244,7 +245,7 @@ std::shared_ptr<Save> save_from_forward(const c10::TensorImpl& used, uint64_t fi
     found.repair_sample = best->extras->sample ? best->extras->sample : best->extras->repair_sample;
     found.watch_history = best->history;
     found.copy_of = best->serial;
-    whole = best->layout;
+    whole = best->layout();
   }
   const at::Tensor view = whole.view(compat::storage_of(used));
   const auto save = view.defined() ? tracker.saves().watch(view.unsafeGetTensorImpl(), nullptr) : nullptr;

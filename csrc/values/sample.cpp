@@ -54,6 +54,7 @@ std::shared_ptr<Sample> Sample::take(Use use, const c10::TensorImpl& tensor, con
   Budget& budget = tracker.values().budget;
   const int64_t granted = grant();
   if (granted == 0) {
+    tracker.values().audits.note_refusal();
     return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
   }
   TensorLayout part = whole.thinned(granted, budget.step());
@@ -85,6 +86,10 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   }
   auto measure = [&](const at::Tensor& before, const at::Tensor&) {
     const at::Tensor now = part.view(storage);
+    if (!device.is_cpu() && use == Use::Sample) {
+      result.difference = std::make_shared<PendingDifference>(readable(now), before);
+      return;
+    }
     DifferenceSum sum(device, now.scalar_type());
     sum.add_all(now, before);
     result.difference = std::make_shared<PendingDifference>(sum);
@@ -164,9 +169,9 @@ at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, 
 }
 
 void add_fingerprint(Save& save, const c10::TensorImpl& tensor) {
-  if (at::Tensor hash = fingerprint(save.layout, compat::storage_of(tensor), save.site); hash.defined()) {
+  if (at::Tensor hash = fingerprint(save.layout(), compat::storage_of(tensor), save.site); hash.defined()) {
     const Locked lock;
-    extras_of(lock, save).fingerprinted_layout = save.layout.hash();
+    extras_of(lock, save).fingerprinted_layout = save.layout().hash();
     extras_of(lock, save).fingerprint = std::move(hash);
   }
 }

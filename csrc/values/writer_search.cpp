@@ -148,7 +148,7 @@ int64_t WriterSearch::elements_wanted(const Save& save) {
     return 0;
   }
   std::lock_guard lock(mutex_);
-  const auto place = places_.find(place_key(*save.site, save.layout));
+  const auto place = places_.find(place_key(*save.site, save.layout()));
   const bool is_watched =
       place != places_.end() && place->second.wanted && place->second.site_key == save.site->key;
   return is_watched ? place->second.elements : 0;
@@ -161,7 +161,7 @@ std::shared_ptr<SearchedSave> WriterSearch::add(const Save& save, std::shared_pt
     return nullptr;
   }
   const std::shared_ptr<SearchedSave> watched(
-      new SearchedSave{std::move(sample), WeakStorage(tensor), place_key(*save.site, save.layout),
+      new SearchedSave{std::move(sample), WeakStorage(tensor), place_key(*save.site, save.layout()),
                        python::newest_thread(), tensor.is_cpu() ? 0 : kWaitForDevice});
   watched->found.intact = save.moment();
   const Looks others = look(for_lines_);

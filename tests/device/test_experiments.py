@@ -76,16 +76,16 @@ def test_silent_findings_go_by_their_effect(recording):
     )
 
 
-def test_a_harmless_pair_is_tried_ever_more_rarely_and_found_once_it_does_harm(unaudited):
+def test_a_harmless_pair_is_found_as_soon_as_it_does_harm(unaudited):
     with unaudited:
-        for step in range(200):
+        for step in range(21):
             result = leaf(8).relu()
-            result.data.mul_(2 if step < 120 else -1)
+            result.data.mul_(2 if step < 20 else -1)
             result.sum().backward()
             catch_up()
-            if step == 119:
-                assert (pairs(unaudited), counters(unaudited)["copies"] < 12) == (set(), True)
-    assert only_finding(unaudited)["effect"] == pytest.approx(1)
+    finding = only_finding(unaudited)
+    assert (finding["first_step"], finding["effect"]) == (20, pytest.approx(1))
+    assert counters(unaudited)["unchecked"] == 0
 
 
 def test_a_harmless_raw_write_to_a_large_save_is_cleared_by_a_whole_copy(audited):
@@ -236,7 +236,7 @@ USES = {
 
 
 @pytest.mark.parametrize(("use", "outcome"), USES.values(), ids=USES)
-def test_a_watch_does_not_claim_more_than_it_saw(recording, use, outcome):
+def test_a_watch_does_not_claim_more_than_it_saw(audited, use, outcome):
     class Uses(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, state):
@@ -248,16 +248,16 @@ def test_a_watch_does_not_claim_more_than_it_saw(recording, use, outcome):
             use(*ctx.saved_tensors)
             return gradient * 2, None
 
-    with recording:
+    with audited:
         state = torch.ones(4, device=DEVICE)
         loss = Uses.apply(leaf(2), state).sum()
         state.data[:2] = 5
         loss.backward()
     LATER.clear()
-    assert [each["kind"] for each in results(recording)["findings"]] + [*blind_spots(recording)] == [outcome]
+    assert [each["kind"] for each in results(audited)["findings"]] + [*blind_spots(audited)] == [outcome]
 
 
-def test_an_accumulator_on_ctx_is_no_finding(recording):
+def test_an_accumulator_on_ctx_is_no_finding(audited):
     total = torch.ones(2, device=DEVICE)
 
     class Adds(torch.autograd.Function):
@@ -271,8 +271,8 @@ def test_an_accumulator_on_ctx_is_no_finding(recording):
             ctx.main_grad.add_(gradient)
             return gradient * 2
 
-    with recording:
+    with audited:
         loss = Adds.apply(leaf(2)).sum()
         total.zero_()
         loss.backward()
-    assert (results(recording)["findings"], blind_spots(recording)) == ([], {})
+    assert (results(audited)["findings"], blind_spots(audited)) == ([], {})
