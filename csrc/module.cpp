@@ -9,7 +9,7 @@ namespace vprof {
 namespace {
 
 void install(py::object callbacks, py::handle module_type, py::handle parameter_type, py::handle module_call,
-             py::handle facts) {
+             py::handle ddp_constructor, py::handle facts) {
   auto phrase = [&](const char* name) { return facts.attr(name).cast<std::string>(); };
   auto text_of = [](py::handle fact) { return fact.attr("text").cast<std::string>(); };
   tracker.checks().phrases = {phrase("FREED_GRAPH_ERROR"),
@@ -26,6 +26,7 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
   python_calls::connect(std::move(callbacks));
   tracker.origins().models.set_types(module_type.ptr(), parameter_type.ptr());
   tracker.module_call = module_call.inc_ref().ptr();
+  tracker.values().replicas.ddp_constructor = ddp_constructor.inc_ref().ptr();
   tracker.handle_forks();
   hook_autograd();
   hook_dispatcher();
@@ -108,6 +109,10 @@ PYBIND11_MODULE(_vprof, module) {
   module.def(
       "note_uncaught_error",
       [](const std::string& text) { shielded([&] { tracker.checks().on_uncaught_error(text); }); },
+      WithoutGil());
+  module.def(
+      "end_replica_checks",
+      [](bool check_again) { shielded([&] { tracker.values().replicas.end_checks(check_again); }); },
       WithoutGil());
   module.def("give_up_comparisons", [] { tracker.values().give_up_results(); });
   module.def("report_evidence", [](bool may_raise) { tracker.checks().report_evidence(nullptr, may_raise); });

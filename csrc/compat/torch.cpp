@@ -221,9 +221,19 @@ std::vector<std::string> tensor_attributes_of_leaf(Node& node, size_t output) {
   return names;
 }
 
-int group_rank(const c10::IValue& group) {
+const void* group_address(const c10::IValue& group) {
   // toCustomClass would need symbols that a torch built without distributed lacks.
-  return static_cast<const c10d::ProcessGroup*>(group.toObjectRef().getSlot(0).toCapsule().get())->getRank();
+  return static_cast<const c10d::ProcessGroup*>(group.toObjectRef().getSlot(0).toCapsule().get());
+}
+
+const void* group_address(py::handle group) {
+  const auto* instance = reinterpret_cast<const py::detail::instance*>(group.ptr());
+  return instance->simple_layout ? instance->simple_value_holder[0]
+                                 : instance->nonsimple.values_and_holders[0];
+}
+
+int group_rank(const c10::IValue& group) {
+  return static_cast<const c10d::ProcessGroup*>(group_address(group))->getRank();
 }
 
 py::object object_of(const at::Tensor& tensor) {

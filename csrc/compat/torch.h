@@ -300,6 +300,9 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
 
 // This process's rank in the ProcessGroup that a c10d operator was given.
 int group_rank(const c10::IValue& group);
+// The address of that ProcessGroup, and of the one inside a Python object. They are only to be compared.
+const void* group_address(const c10::IValue& group);
+const void* group_address(py::handle group);
 
 // The tensor inside a Python object, or null. Needs the GIL.
 const at::Tensor* tensor_of(PyObject* object);

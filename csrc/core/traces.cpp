@@ -10,9 +10,9 @@ constexpr const char* kReasons[] = {
     "opaque_tensor",    "data_replaced",   "refilled_storage", "transfer_in_flight",
     "recomputation",    "nested_backward", "context_tensor",   "saved_before_recording",
     "compiled_graph",   "freed_storage",   "caught_error",     "foreign_memory",
-    "crowded_gradient",
+    "crowded_gradient", "replica_room",
 };
-static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::CrowdedGradient) + 1);
+static_assert(std::size(kReasons) == static_cast<size_t>(BlindSpot::ReplicaRoom) + 1);
 
 void add_blind_spot(Trace& trace, BlindSpot reason, const Site* site) {
   const char* name = kReasons[static_cast<size_t>(reason)];

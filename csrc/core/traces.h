@@ -77,6 +77,7 @@ enum class BlindSpot {
   CaughtError,
   ForeignMemory,
   CrowdedGradient,
+  ReplicaRoom,
 };
 
 // The site may be null. Without `traces`, it is for those that are being recorded now.

@@ -122,11 +122,13 @@ class alignas(64) Tracker {
   Trace* event_trace(const Locked&) const { return event_trace_; }
 
   // What every hook reads lies here, beside the lock, and not in five cache lines of five owners.
-  std::atomic<bool> active{false};           // from Traces
-  std::atomic<bool> wants_file{false};       // from Traces: one has yet to open its file
-  std::atomic<bool> auditing{false};         // from Audits: saves may need a sample
-  std::atomic<bool> searching{false};        // from the WriterSearch
-  std::atomic<bool> may_become_rank{false};  // a forked child, which records from its first collective
+  std::atomic<bool> active{false};             // from Traces
+  std::atomic<bool> wants_file{false};         // from Traces: one has yet to open its file
+  std::atomic<bool> auditing{false};           // from Audits: saves may need a sample
+  std::atomic<bool> searching{false};          // from the WriterSearch
+  std::atomic<bool> may_become_rank{false};    // a forked child, which records from its first collective
+  std::atomic<bool> has_replicas{false};       // from Replicas
+  std::atomic<bool> checking_replicas{false};  // from Replicas: it must see writes before they happen
 
  private:
   friend class Locked;

@@ -49,6 +49,9 @@ std::shared_ptr<Pass> begin_pass(const torch::autograd::edge_list& roots,
       }
     }
   }
+  if (pass->is_step && !pass->outer) {
+    tracker.values().replicas.begin_pass(lock);
+  }
   log_pass(lock, EventKind::Backward, *pass, pass->call.time, 0);
   tracker.traces().add_pass(lock, pass);
   pass->previous_own = std::exchange(thread.own_pass, pass.get());
@@ -81,6 +84,9 @@ void end_pass(Pass& pass, bool raised) {
     }
   }
   tracker.saves().checkpoints.trim_watches();
+  if (pass.is_step) {
+    shielded([&] { tracker.values().replicas.end_pass(pass, raised); });
+  }
   tracker.values().collect_results(/*wait=*/options().strict && pass.is_step && !raised);
   if (pass.is_step) {
     tracker.values().writer_search.end_step();

@@ -106,6 +106,10 @@ void Write::finish(bool bump_may_follow) {
           log_write(lock, *trace, write, tensor, !op_.collective && !target.hit);
         }
       });
+    } else if (targets_.size() > 1 && tracker.has_replicas.load(std::memory_order_relaxed) && recording()) {
+      // No bump need follow for a list of tensors, as when a loss scaler divides the gradients.
+      const Moment write = moment(tensor);
+      tracker.values().replicas.note_write(Locked(), tensor, write.site.get(), &op_);
     }
     if (bump_may_follow && thread_.last_targets < thread_.last_counters.size()) {
       thread_.last_counters[thread_.last_targets++] = compat::counter_of(tensor);
@@ -129,6 +133,11 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
   // FSDP assigns each parameter the very memory that it has.
   if (comparable && plain_storage(values) == plain_storage(tensor) && TensorLayout(values) == old_layout) {
     return assign();
+  }
+  if (tracker.has_replicas.load(std::memory_order_relaxed) && recording()) {
+    shielded([&] {
+      tracker.values().replicas.note_assignment(tensor, current_site(thread).get(), &data_assignment);
+    });
   }
   if (tracker.values().repairs.has_swaps()) [[unlikely]] {
     shielded([&] { tracker.values().repairs.end_swaps_for_write(tensor, /*may_be_scratch=*/false); });

@@ -61,7 +61,8 @@ VPROF_RARE void record_inner_bump(ThreadState& thread, Op& op, const c10::Tensor
 // The fast path, for a write to a storage in which nothing is saved. That needs no Write, only the note that
 // finish_plain_write leaves for the version bump.
 VPROF_INLINE inline bool is_plain_write(const Op& op, const c10::TensorImpl& tensor) {
-  return fast_paths() && (tracker.indexed.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor));
+  return fast_paths() && !tracker.checking_replicas.load(std::memory_order_relaxed) &&
+         (tracker.indexed.load(std::memory_order_relaxed) == 0 || !may_hit_saves(op, tensor));
 }
 
 VPROF_INLINE inline void finish_plain_write(ThreadState& thread, Op& op, const c10::TensorImpl& tensor,
@@ -85,6 +86,9 @@ class Write {
     targets_.push_back({&tensor, compat::version_of(tensor)});
     if (op_.collective) {
       announce(tensor);
+    }
+    if (tracker.checking_replicas.load(std::memory_order_relaxed) && recording()) [[unlikely]] {
+      tracker.values().replicas.before_write(tensor, [&] { return moment(tensor).site; });
     }
     if (tracker.indexed.load(std::memory_order_relaxed) != 0 && !op_.metadata_only) {
       touch_saves(targets_.back(), selection);

@@ -28,6 +28,9 @@ void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const 
           lock, {.site = SitePtr::reclaim_copy(write.site), .op = write.op, .time = write.time});
     }
   }
+  if (tracker.has_replicas.load(std::memory_order_relaxed)) {
+    tracker.values().replicas.note_write(lock, tensor, write.site, write.op);
+  }
   trace.append({.time = write.time,
                 .value = static_cast<uint64_t>(storage ? compat::bytes_in(tensor) : 0),
                 .site = trace.id_of(write.site),

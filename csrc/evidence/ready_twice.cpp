@@ -26,6 +26,9 @@ Checks::Arrival Checks::arrival_of(const Pass& pass) const {
 }
 
 void Checks::note_gradient_ready(const ThreadState& thread) {
+  if (tracker.has_replicas.load(std::memory_order_relaxed)) {
+    tracker.values().replicas.note_gradient(compat::accumulated_leaf(*thread.node));
+  }
   const Locked lock;
   forget_earlier_step(lock, *thread.pass);
   if (arrivals_.empty() || arrivals_.back().pass != thread.pass->id) {

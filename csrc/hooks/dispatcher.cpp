@@ -52,6 +52,11 @@ class BoxedKernel final : public c10::OperatorKernel {
         [[unlikely]] {
       shielded(wake_forked_rank);
     }
+    // Also between recordings, or the ranks' counts would part.
+    if (writer != nullptr && writer->group) [[unlikely]] {
+      const auto& group = torch::jit::peek(*stack, *writer->group, handle.schema().arguments().size());
+      shielded([&] { tracker.values().replicas.note_collective(compat::group_address(group)); });
+    }
     // A write that is nested in another belongs to the outer one.
     if (writer == nullptr || !following_saves() || this_thread().depth > 0) {
       return handle.redispatchBoxed(keys & kBelowUs, stack);

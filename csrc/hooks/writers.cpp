@@ -80,6 +80,9 @@ Writer* Writer::describe(const c10::OperatorHandle& handle) {
     if (batch_norm && argument == "training" && !handle.schema().overload_name().ends_with("out")) {
       writer->training_ = index;
     }
+    if (collective && argument == "process_group" && !name.starts_with("c10d::recv")) {
+      writer->group = index;
+    }
     if ((quirks & kSourceOnlyReads) && argument == "root_rank") {
       writer->source_ = index;
     }

@@ -17,6 +17,8 @@ class Writer {
   void add_targets(Write& write, c10::ArrayRef<c10::IValue> arguments, std::vector<at::Tensor>& held) const;
 
   Op op;
+  // The argument with the process group, for a collective in which all of that takes part.
+  std::optional<size_t> group;
 
  private:
   struct Argument {

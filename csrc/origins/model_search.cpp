@@ -31,6 +31,9 @@ void adopt_names(const py::list& modules, const py::list& parameters, bool repla
     }
   }
   tracker.origins().names.publish();
+  if (found[2].cast<bool>()) {
+    tracker.origins().models.has_new_model = true;
+  }
 }
 
 // For a program that makes a new model at every step. This calls no Python, and leaves the model's tensors to

@@ -77,6 +77,8 @@ class ModelSearch {
  public:
   void set_types(PyObject* module_type, PyObject* parameter_type);
   void renew_budget();  // for a new trace
+  // A search has met a model that may have replicas. Needs no GIL.
+  std::atomic<bool> has_new_model{false};
 
   // For parameters that no running module has led to: a program may call none, and a reentrant checkpoint's
   // modules save nothing in forward.

@@ -32,7 +32,7 @@ VPROF_RARE void cache_prefixes(ThreadState& thread, const python::RawFrame* top)
   return nullptr;
 }
 
-std::shared_ptr<const Frame> make_frame(const std::string& json, uint8_t flags) {
+std::shared_ptr<const Frame> make_frame(const std::string& json, uint16_t flags) {
   return std::make_shared<const Frame>(
       Frame{json, mix(static_cast<uint64_t>(RecordType::Frame), json), flags});
 }
@@ -63,7 +63,7 @@ std::vector<std::shared_ptr<const Frame>> frames_of(const std::vector<const pyth
   if (!unknown.empty()) {
     const py::list described = python_calls::call("describe_frames", py::make_tuple(requests));
     for (size_t index = 0; index < unknown.size(); ++index) {
-      auto [json, flags] = described[index].cast<std::pair<std::string, uint8_t>>();
+      auto [json, flags] = described[index].cast<std::pair<std::string, uint16_t>>();
       unknown[index].code->frames[unknown[index].offset] = json.empty() ? nullptr : make_frame(json, flags);
     }
   }

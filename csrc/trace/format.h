@@ -25,7 +25,10 @@ enum class RecordType : uint16_t {
   Site,
   Tensor,
   Op,
-  DeviceStream
+  DeviceStream,
+  ReplicaSet,
+  ReplicaLine,
+  ReplicaCheck
 };
 enum class EventKind : uint8_t { Save = 1, Write, Read, Overwrite, Backward, BackwardEnd, Gap };
 enum class FileState : uint32_t { Open, Complete, Stopped };

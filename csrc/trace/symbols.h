@@ -32,10 +32,13 @@ enum SiteFlag : uint8_t {
   kAnnouncesWrite = 128,  // torch moves the version for a write that is still to come
 };
 
+// Those that only a frame has.
+enum FrameFlag : uint16_t { kInOptimizer = 256, kInDdp = 512, kWrapsInDdp = 1024 };
+
 struct Frame {
   std::string json;
   uint64_t key;
-  uint8_t flags;
+  uint16_t flags;
 };
 
 struct ModuleLabel {

@@ -110,6 +110,11 @@ class Trace : public std::enable_shared_from_this<Trace> {
   void withdraw_evidence(uint64_t key);
   // For evidence that is there already, such as a conflict whose values a device has only now delivered.
   void add_values(uint64_t key, const Values& values);
+  // Calls `add` with the evidence section, of which replicas may fill half. Returns what that returns.
+  bool add_replica_records(const std::function<bool(RecordTable&)>& add) {
+    evidence_.set_quota(quotas_.evidence_bytes / 2);
+    return add(evidence_);
+  }
 
   // For evidence/unreported.cpp. The id of the record under `key`, or 0 if it is muted for such values or in
   // no file.

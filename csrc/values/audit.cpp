@@ -46,6 +46,7 @@ void Audits::end_step() {
 }
 
 void Audits::note_path(Site& site) {
+  tracker.values().replicas.note_path(site);
   const Locked lock;
   site.has_saved = true;
   if (paths_.size() < kMostPaths && paths_.insert(site.key).second) {

@@ -18,6 +18,7 @@ namespace vprof {
 class Audits {
  public:
   void set_longest_gap(uint64_t steps);
+  uint64_t longest_gap() const { return longest_gap_; }
   void end_step();
   void reset();
 

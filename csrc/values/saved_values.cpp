@@ -57,6 +57,7 @@ void SavedValues::after_fork(const Locked& lock) {
   abandon(writer_search);
   tracker.searching = false;
   repairs.after_fork(lock);
+  replicas.after_fork(lock);
 }
 
 }  // namespace vprof

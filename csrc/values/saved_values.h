@@ -6,6 +6,7 @@
 #include "values/audit.h"
 #include "values/history.h"
 #include "values/recomputation.h"
+#include "values/replicas.h"
 #include "values/swap.h"
 #include "values/writer_search.h"
 
@@ -17,6 +18,7 @@ class SavedValues {
   Budget budget;
   Audits audits;
   WriterSearch writer_search;
+  Replicas replicas;
 
   // LiveSaves::watch, with a fingerprint where deep=True asks for one.
   std::shared_ptr<Save> watch(const c10::TensorImpl& tensor, Site* site);

@@ -151,6 +151,13 @@ WORK_WAIT = Text("wait", "_C/_distributed_c10d.pyi")
 DDP_BUFFER_SYNC = Code(
     "nn/parallel/distributed.py", ("_sync_buffers", "_sync_module_buffers", "_default_broadcast_coalesced")
 )
+DDP = Code("nn/parallel/distributed.py")
+DDP_CONSTRUCTOR = Code(DDP.path, ("__init__",))
+DDP_GROUP = Text("process_group", DDP.path)
+DDP_IGNORED = Text("parameters_to_ignore", DDP.path)
+DTENSOR_MODULE = "torch.distributed.tensor"
+DTENSOR_LOCAL = Text("_local_tensor", "distributed/tensor/_api.py")
+DTENSOR_SPEC = Text("_spec", DTENSOR_LOCAL.path)
 DDP_BROADCAST_BUFFERS = Text("broadcast_buffers", "nn/parallel/distributed.py")
 DDP_FORWARD_SYNC_BUFFERS = Text("forward_sync_buffers", "nn/parallel/distributed.py", since=(2, 13))
 ELASTIC_RUN_ID = Text("TORCHELASTIC_RUN_ID", "distributed/elastic/agent/server/local_elastic_agent.py")

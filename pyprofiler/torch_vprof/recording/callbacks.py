@@ -9,6 +9,9 @@ from types import CodeType
 
 from torch_vprof.recording import frames, functions, models
 from torch_vprof.recording.graphs import calls
+from torch_vprof.recording.replicas import Replicas
+
+_REPLICAS = Replicas()
 
 
 class Callbacks:
@@ -18,14 +21,19 @@ class Callbacks:
     line_of_traced_save = staticmethod(calls.line_of_traced_save)
     line_of_traced_write = staticmethod(calls.line_of_traced_write)
     dynamo_may_recover = staticmethod(calls.dynamo_may_recover)
+    find_replicas = _REPLICAS.find
+    list_replicas = _REPLICAS.tensors
 
     def describe_frames(self, instructions: Sequence[tuple[CodeType, int]]) -> list[tuple[str, int]]:
         self.check_rank()
         return [frames.describe(code, offset) for code, offset in instructions]
 
-    def name_models(self, modules: Sequence[object], parameters: Sequence[object]) -> models.Names:
+    def name_models(
+        self, modules: Sequence[object], parameters: Sequence[object]
+    ) -> tuple[object, object, bool]:
         self.check_rank()
-        return models.name_all(modules, parameters)
+        labels, tensors = models.name_all(modules, parameters)
+        return labels, tensors, _REPLICAS.note_roots(module for module, name, _ in labels if not name)
 
     def name_inner_tensors(self, wrapper: object) -> tuple[list[str], bool]:
         return models.inner_tensor_names(wrapper)

@@ -29,6 +29,10 @@ _DISPATCH_HANDLER = 16
 _IN_COMPILED_GRAPH = 32
 _IN_CHECKPOINT = 64
 _ANNOUNCES_WRITE = 128
+# Those of FrameFlag.
+_IN_OPTIMIZER = 256
+_IN_DDP = 512
+_WRAPS_IN_DDP = 1024
 
 _RECENT_FUNCTIONS = 16
 _MOST_LINES = 12
@@ -211,6 +215,10 @@ def _flags(code: CodeType, line: int) -> int:
     where = code.co_filename, code.co_name
     if torch_facts.CHECKPOINT.holds(*where):
         return _IN_CHECKPOINT | (_REENTRANT_CHECKPOINT if line in _REENTRANT_LINES else 0)
+    if torch_facts.OPTIMIZER_STEP.holds(*where) or torch_facts.OPTIMIZER_STEP_WRAPPER.holds(*where):
+        return _IN_OPTIMIZER
+    if torch_facts.DDP.holds(*where):
+        return _WRAPS_IN_DDP if torch_facts.DDP_CONSTRUCTOR.holds(*where) else _IN_DDP
     if torch_facts.CUSTOM_FUNCTION_APPLY.holds(*where):
         return _APPLIES_FUNCTION
     if any(call.holds(*where) for call in torch_facts.VERSION_INCREMENTS):

@@ -26,16 +26,16 @@ _MOST_METHODS = 64
 def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
     unique = {id(module): module for module in modules}
     children = {
-        id(child) for module in unique.values() for _, child in _members(module, torch_facts.SUBMODULES.text)
+        id(child) for module in unique.values() for _, child in members(module, torch_facts.SUBMODULES.text)
     }
-    trees = [list(_walk(module)) for key, module in unique.items() if key not in children]
+    trees = [list(walk(module)) for key, module in unique.items() if key not in children]
     # What several models share takes its name from the largest, and never from a traced graph.
     trees.sort(key=lambda tree: (torch_facts.GRAPH_MODULE.text in _class_names(tree[0][1]), -len(tree)))
     # In a cycle of modules each is another's child, so none was taken for a root above.
     reached = {id(module) for tree in trees for _, module in tree}
     for key, module in unique.items():
         if key not in reached:
-            trees.append(list(_walk(module)))
+            trees.append(list(walk(module)))
             reached.update(id(member) for _, member in trees[-1])
 
     labels: dict[int, tuple[object, bytes, bytes]] = {}
@@ -45,7 +45,7 @@ def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
         for name, module in tree:
             labels.setdefault(id(module), (module, _encoded(name), _encoded(_class_names(module)[0])))
             for kind in (torch_facts.PARAMETERS.text, torch_facts.BUFFERS.text):
-                for attribute, tensor in _members(module, kind):
+                for attribute, tensor in members(module, kind):
                     is_parameter = kind == torch_facts.PARAMETERS.text
                     named = (tensor, _encoded(_joined(name, attribute)), model, is_parameter)
                     tensors.setdefault(id(tensor), named)
@@ -100,17 +100,17 @@ def _strings(value: Any, depth: int = 4) -> list[str]:
     return [text for item in value for text in _strings(item, depth - 1)]
 
 
-def _members(module: object, kind: str) -> list[tuple[str, object]]:
+def members(module: object, kind: str) -> list[tuple[str, object]]:
     # Another thread may be in the middle of the module's __init__.
-    members: Any = dict.get(stored.namespace(module), kind)
+    held: Any = dict.get(stored.namespace(module), kind)
     is_scripted = any(
-        type(members) is getattr(torch.jit._script, name.text) for name in torch_facts.SCRIPTED_MEMBERS
+        type(held) is getattr(torch.jit._script, name.text) for name in torch_facts.SCRIPTED_MEMBERS
     )
-    items = list(members.items()) if is_scripted else stored.items(members)
+    items = list(held.items()) if is_scripted else stored.items(held)
     return [(name, member) for name, member in items if member is not None]
 
 
-def _walk(root: object) -> Iterator[tuple[str, object]]:
+def walk(root: object) -> Iterator[tuple[str, object]]:
     seen = set()
     waiting = [("", root)]
     while waiting:
@@ -119,7 +119,7 @@ def _walk(root: object) -> Iterator[tuple[str, object]]:
             continue
         seen.add(id(module))
         yield name, module
-        for attribute, child in reversed(_members(module, torch_facts.SUBMODULES.text)):
+        for attribute, child in reversed(members(module, torch_facts.SUBMODULES.text)):
             waiting.append((name if _wraps(module, attribute) else _joined(name, attribute), child))
 
 

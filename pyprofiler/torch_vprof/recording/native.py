@@ -1,6 +1,7 @@
 """Load the compiled recorder. The protocols give the types of csrc/module.cpp."""
 
 import importlib.util
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -46,11 +47,19 @@ class NativeTrace(Protocol):
 class Native(Protocol):
     def Trace(self, max_bytes: int, /) -> NativeTrace: ...
     def install(
-        self, callbacks: object, module: type, parameter: type, module_call: CodeType, facts: ModuleType, /
+        self,
+        callbacks: object,
+        module: type,
+        parameter: type,
+        module_call: CodeType,
+        ddp_constructor: CodeType,
+        facts: ModuleType,
+        /,
     ) -> None: ...
     def record_to(self, traces: list[NativeTrace], options: Options, /) -> None: ...
     def collect_comparisons(self, wait: bool, /) -> None: ...
     def note_uncaught_error(self, text: bytes, /) -> None: ...
+    def end_replica_checks(self, check_again: bool, /) -> None: ...
     def give_up_comparisons(self) -> None: ...
     def report_evidence(self, may_raise: bool, /) -> None: ...
     def set_copy_budget(self, size: int, /) -> None: ...
@@ -72,6 +81,7 @@ def install(library: Path, callbacks: object) -> Native:
         torch.nn.Module,
         torch.nn.Parameter,
         torch.nn.Module._wrapped_call_impl.__code__,
+        inspect.unwrap(torch.nn.parallel.DistributedDataParallel.__init__).__code__,
         torch_facts,
     )
     FileWork.without_collection = native.without_collection

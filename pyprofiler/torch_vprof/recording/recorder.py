@@ -71,6 +71,7 @@ class Recorder(Callbacks):
                 self.stop(settings, wait)
             if self._native is None or (output := self._outputs.pop(settings.path, None)) is None:
                 return None
+            self._native.end_replica_checks(wait)
             self._native.collect_comparisons(wait)
             # The old trace ends first: the analysis takes traces that overlap in time for one run.
             try:
@@ -82,6 +83,7 @@ class Recorder(Callbacks):
     def report_late_evidence(self, wait: bool) -> None:
         """Before a recording stops, announce what no backward pass has. With `wait`, this may raise."""
         if self._native is not None:
+            self._native.end_replica_checks(wait)
             self._native.collect_comparisons(wait)
             self._native.report_evidence(wait)
 
@@ -201,6 +203,7 @@ class Recorder(Callbacks):
                 for output in self._active:
                     output.open_for_error(error)
             self.check_rank()
+            self._native.end_replica_checks(error is None)
             for settings in self._started:
                 self.flush(settings, wait=False)
             # After a failure a device may hang in a collective, so nothing waits for it then.

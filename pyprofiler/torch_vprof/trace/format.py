@@ -49,6 +49,9 @@ class Record(IntEnum):
     TENSOR = 7
     OPERATOR = 8
     DEVICE_STREAM = 9
+    REPLICA_SET = 10
+    REPLICA_LINE = 11
+    REPLICA_CHECK = 12
 
 
 class Kind(IntEnum):

@@ -1,6 +1,7 @@
 """What a trace's status and evidence say, as plain values. docs/format.md defines each field."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Status = Literal["complete", "running", "interrupted", "stopped", "damaged"]
@@ -83,6 +84,56 @@ class Gradients(_Plain):
     leaf_attributes: tuple[str, ...]
 
 
+class ReplicaSet(NamedTuple):
+    id: str | None
+    ranks: tuple[int, ...]
+    ddp: bool
+    names: dict[str, int]  # each parameter's position in the hashes and in the counts of writes
+
+
+class ReplicaLine(NamedTuple):
+    stack: tuple[Frame, ...]
+    op: str | None
+    gradient: bool
+    unreduced: bool
+    forward: tuple[Frame, ...]
+
+
+class ReplicaSample(NamedTuple):
+    optimizer: bool
+    after: int
+    parameters: bytes
+    gradients: bytes
+
+
+class ReplicaCheck(NamedTuple):
+    set: ReplicaSet
+    phase: str
+    collectives: int
+    digest: int
+    round: int
+    step: int
+    samples: tuple[ReplicaSample, ...]
+    writes: bytes  # for `replicas.writes_of`
+
+
+class Replicas(NamedTuple):
+    checks: tuple[ReplicaCheck, ...] = ()
+    lines: Mapping[int, ReplicaLine] = {}
+
+
+class Drift(NamedTuple):
+    """What only a `replica_drift` has. No trace holds one: it comes of comparing several."""
+
+    last_agreed: int | None  # the step
+    group: tuple[int, ...]
+    parameters: int
+    certain: bool  # of the line
+    uneven: str | None  # the finding's ranks alone have "made" or "skipped" the write
+    ddp: bool
+    other_reductions: bool  # the pass before the write had some
+
+
 @dataclass(frozen=True, slots=True)
 class Evidence(_Plain):
     """An evidence record joined with its tally."""
@@ -117,6 +168,7 @@ class Evidence(_Plain):
     stashed: bool = False
     traced: bool = False
     survived: bool = False
+    drift: Drift | None = None
     update: Moment | None = None
     other: Moment | None = None  # the recomputed save, or the other call that gave DDP a gradient
     intact: Moment | None = None
@@ -189,3 +241,4 @@ class Trace(_Plain):
     audited_steps: int | None
     blind_spots: tuple[BlindSpot, ...]  # one for each reason
     dropped_events: int = 0
+    replicas: Replicas = field(default=Replicas(), compare=False, repr=False)

@@ -8,9 +8,10 @@ from functools import partial
 from torch_vprof.trace.container import Container, open_container
 from torch_vprof.trace.evidence import decode_blind_spot, decode_evidence, decode_identity, is_withdrawn
 from torch_vprof.trace.format import Record, Section, State
-from torch_vprof.trace.model import BlindSpot, Evidence, Identity, Status, Trace
+from torch_vprof.trace.model import BlindSpot, Evidence, Identity, Replicas, Status, Trace
 from torch_vprof.trace.process import process_token
 from torch_vprof.trace.records import BadRecord, Records
+from torch_vprof.trace.replicas import decode_replicas
 from torch_vprof.trace.summaries import RecordSummary, summarizer
 
 _ATTEMPTS = 4
@@ -63,6 +64,11 @@ def _read(path: str, container: Container) -> tuple[Trace, tuple[RecordSummary, 
         damage.append("some of its records are damaged")
     identity = _identity(container, records)
     summaries, blind_spots = _evidence(container, records)
+    try:
+        replicas = decode_replicas(records, slot.marks > 0)
+    except BadRecord:
+        replicas = Replicas()
+        damage.append("its checks of replicas are lost")
 
     status: Status
     reasons = list(damage)
@@ -100,6 +106,7 @@ def _read(path: str, container: Container) -> tuple[Trace, tuple[RecordSummary, 
         writes=slot.writes,
         audited_steps=slot.audited_steps,
         dropped_events=slot.dropped_events,
+        replicas=replicas,
         blind_spots=_with_unchecked(blind_spots, slot.unchecked),
     )
     return trace, summaries

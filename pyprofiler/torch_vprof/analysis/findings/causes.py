@@ -31,6 +31,8 @@ CAUSES = (
     "inplace_activation",
     "index_assignment",
     "inplace_operator",
+    "unreduced_gradient",  # these two are only of replicas; see drift.py
+    "gradient_update",
     "unknown",
 )
 
@@ -77,6 +79,10 @@ def find_cause(evidence: Evidence) -> str:
     if writer.inplace_flag:
         return "inplace_activation"
     return "index_assignment" if stores_into_tensor(evidence) else "inplace_operator"
+
+
+def is_optimizer_step(stack: Stack) -> bool:
+    return _writer(stack).optimizer
 
 
 def stores_into_tensor(evidence: Evidence) -> bool:

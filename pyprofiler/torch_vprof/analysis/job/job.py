@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.suppress import Rule, by_rule
 from torch_vprof.trace.model import Trace
+
+
+class ReplicaCoverage(NamedTuple):
+    checks: int = 0  # moments at which they were compared with another rank's
+    healed: int = 0  # parameters that differed, but by design or only for a while
+    models_left_out: int = 0
+    parameters_left_out: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +25,7 @@ class Member:
     findings: tuple[Finding, ...] = ()
     suppressed: tuple[Finding, ...] = ()
     restart: int = 0  # 0 in the job's first launch
+    replicas: ReplicaCoverage = ReplicaCoverage()  # noqa: RUF009
 
     @property
     def rank(self) -> int:

@@ -11,6 +11,7 @@ from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.findings.suppress import split
 from torch_vprof.analysis.job import ranks
 from torch_vprof.analysis.job.job import Job, Member, OtherRun, Unreadable
+from torch_vprof.analysis.job.replicas import with_drift
 from torch_vprof.analysis.job.runs import split_runs
 from torch_vprof.analysis.job.scheduling import ALL_CORES, Progress, map_traces
 from torch_vprof.trace.model import TraceError
@@ -65,6 +66,7 @@ def load_job(
         raise TraceError(
             f"there is no run {run} among these traces; choose from {numbers}, where 0 is the newest"
         )
+    runs = [with_drift(each, ignore) for each in runs]
     chosen = runs.pop(run)
     job = replace(_assemble(chosen), other_runs=tuple(map(_other_run, runs)), unreadable=unreadable)
     job = replace(job, ignore=tuple(ignore), tolerance=tolerance)

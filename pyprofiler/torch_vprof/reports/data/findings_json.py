@@ -5,7 +5,7 @@ from typing import Any
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import Location, locate
 from torch_vprof.reports.prose.kinds import advise, first_remedy
-from torch_vprof.trace.model import Moment, TensorInfo
+from torch_vprof.trace.model import Drift, Moment, TensorInfo
 
 
 def finding_to_dict(finding: Finding) -> dict[str, Any]:
@@ -51,6 +51,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
             else None
         ),
         "twin": _side(other, locate(other.stack)) if (other := evidence.other) and other.stack else None,
+        "replicas": _replicas(evidence.drift) if evidence.drift else None,
         "different_streams": example.streams is not None,
         "advice": advise(finding),
         "fix": _fix(finding),
@@ -64,6 +65,14 @@ def _fix(finding: Finding) -> dict[str, Any] | None:
         for file, start, end, replacement in remedy.edits
     ]
     return {"reason": f"{remedy.action}. {remedy.why}", "edits": edits} if edits else None
+
+
+def _replicas(drift: Drift) -> dict[str, Any]:
+    return {
+        "ranks": list(drift.group),
+        "last_agreed_step": drift.last_agreed,
+        "line_is_certain": drift.certain,
+    }
 
 
 def _tensor(tensor: TensorInfo) -> dict[str, Any]:

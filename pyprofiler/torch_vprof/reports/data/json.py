@@ -87,6 +87,7 @@ def _member(member: Member) -> dict[str, Any]:
         "saves": trace.saves,
         "writes": trace.writes,
         "audited_steps": trace.audited_steps,
+        "replica_checks": member.replicas.checks,
         "unchecked": trace.unchecked,
         "copies": trace.copies,
         "copied_bytes": trace.copied_bytes,

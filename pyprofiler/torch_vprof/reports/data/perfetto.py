@@ -25,7 +25,7 @@ def render(job: Job) -> str:
     for member in job.members:
         offset = member.trace.start - origin
         events += _recording(member, next(tracks), offset)
-        for finding in member.findings:
+        for finding in (finding for finding in member.findings if life(finding.example)):
             events += _finding(finding, numbers[finding.key], member.rank, next(tracks), offset)
     findings = {f"finding {number}": advise(finding) for number, finding in enumerate(job.findings, 1)}
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": findings}) + "\n"

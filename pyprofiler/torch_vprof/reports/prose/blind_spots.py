@@ -72,6 +72,10 @@ REASONS = {
         "A Function or a hook wrote to its gradient while thousands of others were waiting, and it could not "
         "be told whether one of those shares the changed elements. Write to a `.clone()` of the gradient."
     ),
+    "replica_room": (
+        "The trace had no room for more checks of replicas, so a later drift would be missed. Raise "
+        "`--max-bytes`."
+    ),
 }
 _FROM_A_NEWER_RELEASE = "A newer release recorded this reason. Upgrade torch-vprof to read what it means."
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch_vprof.analysis.job.blind_spots import blind_spots
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.job.ranks import idle_ranks, workers
+from torch_vprof.reports.prose import replicas
 from torch_vprof.reports.prose.blind_spots import describe
 from torch_vprof.reports.prose.wording import name_ranks, plural, utc
 from torch_vprof.trace.model import Trace
@@ -31,6 +32,7 @@ def what_was_checked(job: Job) -> str:
     saves, writes = sum(trace.saves or 0 for trace in counted), sum(trace.writes or 0 for trace in counted)
     in_all = f" in {len(counted):,} traces" * (len(counted) > 1)
     text = f"{plural(saves, 'save')} and {plural(writes, 'write')}{in_all}; {_audits(counted)}"
+    text += replicas.compared(job)
     if older := [trace.identity.rank for trace in job.traces if trace.saves is None]:
         text += f"; {unknown} on {name_ranks(older)}"
     return text
@@ -52,6 +54,7 @@ def gaps(job: Job) -> Iterator[tuple[str, str]]:
         remedy = " The recording must cover a forward with gradients on, and its backward."
         remedy = "" if failed.issuperset(idle) else remedy
         yield "idle", f"{name_ranks(idle)}: {why_idle(job)}, so nothing was checked.{remedy}"
+    yield from replicas.gaps(job)
     for spot in blind_spots(job.traces):
         yield "blind spot", describe(spot)
 

@@ -10,11 +10,12 @@ from torch_vprof.analysis.findings.example import Example, compares_outputs
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.fixes import refusal_advice
 from torch_vprof.analysis.fixes.backward_advice import advise_recompute_mismatch, advise_shared_gradient
+from torch_vprof.analysis.fixes.drift_advice import advise_drift
 from torch_vprof.analysis.fixes.edits import Source
 from torch_vprof.analysis.fixes.graph_advice import advise_freed_graph, advise_nan, reentrant_remedies
 from torch_vprof.analysis.fixes.remedy import Remedies, Remedy, in_words
 from torch_vprof.analysis.fixes.write_advice import circumstances, write_remedies
-from torch_vprof.reports.prose import repair, sides, tensor
+from torch_vprof.reports.prose import repair, replicas, sides, tensor
 from torch_vprof.reports.prose.wording import file_and_line
 from torch_vprof.trace.model import Evidence
 
@@ -24,7 +25,7 @@ class FindingKind(NamedTuple):
     sides: Callable[[Finding], list[sides.Side]]
     remedies: Remedies
     # What a timeline calls the save, the write and the read; None where this kind has no such moment.
-    life: tuple[str, str | None, str | None] = ("saved", "written", "read")
+    life: tuple[str, str | None, str | None] | None = ("saved", "written", "read")
     note: Callable[[Finding], str] = lambda finding: ""
     # Parts of the errors that PyTorch raises for it. Such an error gets the finding attached.
     messages: tuple[str, ...] = ()
@@ -168,6 +169,13 @@ KINDS = {
         life=("saved", "freed", "read"),
         note=lambda finding: "" if finding.raised else _UNCHECKED_READ,
         messages=tuple(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
+    ),
+    "replica_drift": FindingKind(
+        headline=replicas.headline,
+        sides=replicas.sides,
+        remedies=in_words(advise_drift),
+        life=None,
+        note=replicas.note,
     ),
     "nan": FindingKind(
         headline=lambda evidence: f"{evidence.node or 'a backward node'} returned the first NaN",

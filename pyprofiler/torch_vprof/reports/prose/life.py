@@ -19,7 +19,9 @@ class Stage(NamedTuple):
 def life(example: Example) -> list[Stage]:
     """The save, each write that the trace kept, and the read, in that order."""
     evidence = example.evidence
-    saved, written, read = kind_of(example).life
+    if (labels := kind_of(example).life) is None:
+        return []
+    saved, written, read = labels
     stages = [Stage("save", saved, evidence.node, evidence.saved, example.saved)]
     if written:
         stages.append(Stage("write", written, evidence.write.op, evidence.write, example.write))

@@ -63,6 +63,8 @@ def shape_and_names(finding: Finding) -> str:
     if finding.kind == "forbidden_write" and finding.example.evidence.refused != "leaf":
         text = f"a view of {text}"
     names = dict.fromkeys(other.name for other in finding.tensors if other.name)
+    if not text:
+        return fold_names(names)
     return f"{text}; of {fold_names(names)}" if len(names) > 1 else text
 
 

@@ -1,0 +1,206 @@
+"""Replicas that drift apart. A random job is judged by its final weights; the others by what they do."""
+
+import json
+import shutil
+
+import pytest
+
+import torch_vprof
+from support import replica_jobs, warm
+from support.jobs import cli, cli_json
+from support.processes import CASES, script, torchrun, vprof
+from support.tags import assert_sound, tags_at
+from torch_vprof.trace.reader import read_trace
+
+JOBS = replica_jobs.__file__
+SEEDS = range(33)
+LIBRARIES = ["clean_trainer", "clean_lightning"]
+CLEAN = [name for name in vars(replica_jobs) if name.startswith("clean_") and name not in LIBRARIES]
+# The cause, the ranks, the tag of the line, and whether that is certain.
+DRIFTS = {
+    "hsdp_write": ("parameter_update", [3], "hsdp_write", True),
+    "hsdp_seeded_by_rank": ("unknown", [0, 1, 2, 3], None, False),
+    "join_with_adam": ("optimizer_step", [0], "step", None),
+    "healed_and_parted_again": ("parameter_update", [2], "healed_and_parted_again", True),
+    "zero_with_a_frozen_layer_loaded": ("parameter_update", [1], "zero_with_a_frozen_layer_loaded", True),
+    "twin_models": ("parameter_update", [1], "twin_models", True),
+    "head_added": ("unreduced_gradient", [0, 1, 2, 3], "step", True),
+    "rows_swapped": ("parameter_update", [2], "rows_swapped", True),
+    "noise_after_each_step": ("parameter_update", [0, 1, 2, 3], "noise_after_each_step", True),
+    "rates_differ_under_a_clamp": ("optimizer_step", [3], "step", True),
+    "written_by_numpy": ("unknown", [1], None, False),
+    "never_synchronised": ("unknown", [0, 1, 2, 3], None, False),
+}
+CAUSES = {
+    **dict.fromkeys(["write", "data", "noise"], "parameter_update"),
+    **dict.fromkeys(["skip", "rate"], "optimizer_step"),
+    **dict.fromkeys(["no_sync", "bypass"], "unreduced_gradient"),
+    "gradient": "gradient_update",
+}
+
+
+def launch(folder, names, ranks):
+    job = warm.python(folder, JOBS, *names, ranks=ranks)
+    assert job.returncode == 0 and "torch_vprof:" not in job.stderr, job.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def named(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("named"), [*CLEAN, *DRIFTS], 4)
+
+
+@pytest.fixture(scope="module")
+def seeded(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("seeded"), SEEDS, 3)
+
+
+def report_of(folder):
+    return assert_sound(torch_vprof.analyze(folder).to_dict())
+
+
+def assert_compared_and_clean(folder):
+    report = report_of(folder)
+    assert report["findings"] == []
+    assert all(rank["replica_checks"] >= 3 for rank in report["ranks"])
+
+
+# Each launch is one test, since the workers of xdist would each make their own.
+def test_random_jobs_have_a_finding_exactly_where_their_weights_differ(seeded):
+    for seed in SEEDS:
+        job, report = replica_jobs.plan(seed, 3), report_of(seeded / str(seed))
+        differs = any(json.loads((seeded / f"{seed}.json").read_text()))
+        assert differs == (job.event in CAUSES) == bool(report["findings"]), (seed, job)
+        assert all(rank["replica_checks"] >= 3 for rank in report["ranks"]), (seed, job)
+        if not differs:
+            continue
+        (finding,) = report["findings"]
+        assert finding["cause"] == CAUSES[job.event], (seed, job)
+        assert job.event in tags_at(finding["write"], JOBS), (seed, job)
+        assert tags_at(finding["saved"], JOBS) == (["forward"] if job.event == "bypass" else None), (
+            seed,
+            job,
+        )
+        odd = job.ranks if len(job.ranks) == 1 else [rank for rank in range(3) if rank not in job.ranks]
+        assert finding["ranks"] == ([0, 1, 2] if job.event in ("no_sync", "bypass", "noise") else odd)
+        agreed, passes = finding["replicas"]["last_agreed_step"] or 0, job.accumulation
+        assert agreed // passes <= job.step <= finding["first_step"] // passes, (seed, job)
+
+
+def test_named_jobs(named, tmp_path):
+    for name in CLEAN:
+        assert_compared_and_clean(named / name)
+    for name, (cause, ranks, tag, certain) in DRIFTS.items():
+        (finding,) = report_of(named / name)["findings"]
+        found = finding["cause"], finding["ranks"], tags_at(finding["write"], JOBS)
+        assert found == (cause, ranks, tag and [tag]), name
+        assert certain in (None, finding["replicas"]["line_is_certain"]), name
+    check_reports(named / "twin_models", named / "clean_hsdp")
+    check_missing_ranks(named / "rows_swapped", tmp_path)
+
+
+def flat(result):
+    return " ".join(result.output.split())
+
+
+def check_reports(faulty, healthy):
+    text = flat(cli("analyze", faulty))
+    assert "replica_drift: parameter 0.bias differs between the replicas on ranks 0-3" in text
+    assert "more often on rank 1" in text and "The replicas last agreed at step" in text
+    assert "0.bias differs" in cli("analyze", faulty, "--format", "html").output
+    assert "traceEvents" in cli("analyze", faulty, "--format", "perfetto").output
+    (row,) = torch_vprof.analyze(faulty).offenders.to_dict("records")
+    assert (row["rank"], row["kind"], row["tensor"]) == (1, "replica_drift", "0.bias")
+    assert cli_json("analyze", faulty, "--ignore", "twin_models")["suppressed"] == 1
+    assert "; replicas compared" in flat(cli("analyze", healthy))
+
+
+def check_missing_ranks(faulty, folder):
+    paths = {read_trace(path).identity.rank: path for path in faulty.iterdir()}
+    shutil.copy(paths[0], folder)
+    assert "a model's replicas were not compared" in flat(cli("analyze", folder))
+    shutil.copy(paths[1], folder)
+    assert_compared_and_clean(folder)
+
+
+def test_trainer_and_lightning_are_compared_and_clean(tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("accelerate"), pytest.importorskip("lightning")
+    launch(tmp_path, LIBRARIES, 2)
+    for name in LIBRARIES:
+        assert_compared_and_clean(tmp_path / name)
+
+
+PROGRAM = """
+    import json, torch, torch.distributed as dist, torch_vprof
+
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.rand(3, 2) + rank).square().mean().backward()
+            optimizer.step()
+    {}
+    del model
+    dist.destroy_process_group()
+"""
+
+
+def program(folder, *lines):
+    return script(folder, PROGRAM.format("\n    ".join(lines)))
+
+
+def test_strict_fails_and_a_running_job_shows_it(tmp_path):
+    train = program(
+        tmp_path,
+        "model.module.bias.data.add_(rank)",
+        "train(6)",
+        "torch_vprof.record('traces').report()  # which flushes",
+        "dist.barrier()",
+        "if rank == 0: print(json.dumps(torch_vprof.analyze('traces').to_dict()))",
+        "dist.barrier()",
+    )
+    job = vprof(tmp_path, "run", "--strict", "-o", "traces", "--", *torchrun(2), train)
+    assert job.returncode == 1 and "replica_drift" in job.stderr, job.stderr
+    report = json.loads(job.stdout)
+    assert [rank["status"] for rank in report["ranks"]] == ["running"] * 2
+    assert [finding["kind"] for finding in report["findings"]] == ["replica_drift"]
+
+
+def test_ranks_that_begin_to_record_apart_are_not_compared(tmp_path):
+    train = program(tmp_path, "train(rank)", "with torch_vprof.record('traces'): train(12 - rank)")
+    assert warm.python(tmp_path, train, ranks=2).returncode == 0
+    assert report_of(tmp_path / "traces")["findings"] == []
+    assert "were not compared" in flat(cli("analyze", tmp_path / "traces"))
+
+
+def test_ranks_of_two_launches_are_not_compared(tmp_path):
+    mixed = tmp_path / "mixed"
+    mixed.mkdir()
+    for rank in range(2):
+        train = program(tmp_path, f"with torch_vprof.record('{rank}'): train(5)")
+        assert warm.python(tmp_path, train, ranks=2, env={"SLURM_JOB_ID": "1"}).returncode == 0
+        assert_compared_and_clean(tmp_path / str(rank))
+        shutil.copy(next((tmp_path / str(rank)).glob(f"*rank{rank}*")), mixed)
+    report = report_of(mixed)
+    assert report["findings"] == [] and not any(rank["replica_checks"] for rank in report["ranks"])
+
+
+def test_checks_thin_out_and_a_full_trace_says_so(tmp_path):
+    train = program(
+        tmp_path,
+        "with torch_vprof.record('long'), torch_vprof.record('small', max_bytes=65536): train(600)",
+    )
+    assert warm.python(tmp_path, train, ranks=2, env={"VPROF_AUDIT_INTERVAL": "1"}).returncode == 0
+    long, small = report_of(tmp_path / "long"), report_of(tmp_path / "small")
+    assert 60 < long["ranks"][0]["replica_checks"] < 120
+    assert small["findings"] == [] and "replica_room" in [spot["reason"] for spot in small["blind_spots"]]
+
+
+def test_without_audits_the_report_says_so(tmp_path):
+    case = CASES / "replicas" / "drift_wrapper_bypassed.py"
+    assert warm.vprof_run(tmp_path, case, output="traces", options=["--no-audit"], ranks=2).returncode == 0
+    assert "a model's replicas were not compared" in flat(cli("analyze", tmp_path / "traces"))
