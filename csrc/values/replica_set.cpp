@@ -69,7 +69,7 @@ const char* ReplicaSet::end_pass(const std::vector<SitePtr>& paths, uint64_t lon
                                 site->module->name.empty() ? site->module->type : site->module->name);
     });
     forward = synchronised ? SitePtr() : path != paths.end() ? *path : forward;
-    reduced = synchronised;
+    reduced = synchronised || (is_late && passes == 0);
   }
   at_end = collectives;
   ++passes;
@@ -92,7 +92,9 @@ const char* ReplicaSet::end_pass(const std::vector<SitePtr>& paths, uint64_t lon
   // A local pass may be one that only this rank makes, so the next synchronised one has the last word.
   is_due |= synchronised && awaits_synchronised;
   awaits_synchronised = !synchronised && (is_due || awaits_synchronised);
-  digest = moved != 0 ? 0 : digest;
+  digest = moved != 0 ? 0 : updates + rare_writes;
+  updates = moved != 0 ? 0 : updates;
+  rare_writes = 0;
   in_round = moved;
   was_local = !synchronised;
   written = false;

@@ -30,10 +30,12 @@ struct ReplicaLine {
   SitePtr site;
   Op* op;
   bool gradient;
-  bool unreduced;                     // after a pass that was not synchronised
-  SitePtr forward;                    // that went around DDP before that pass
-  bool wraps;                         // DDP's first broadcast, which does not write on every rank
+  bool unreduced;   // after a pass that was not synchronised
+  SitePtr forward;  // that went around DDP before that pass
+  bool wraps;       // DDP's first broadcast, which does not write on every rank
+  bool in_optimizer;
   std::vector<uint32_t> counts = {};  // by parameter
+  uint64_t rounds = 0;                // in which it has written
   uint64_t returns = 0;               // how often it has written after a pause
   uint64_t last_round = 0;
 };
@@ -86,13 +88,16 @@ struct ReplicaSet {
   uint64_t round = 0;         // the passes that were synchronised or followed a write
   uint64_t local_rounds = 0;  // those of them that came second or later in a row without being synchronised
   uint64_t last_final = 0;    // the round
-  uint64_t digest = 0;
+  // Digests of the writes: since the first round after the last collective, and since the last round.
+  uint64_t updates = 0, rare_writes = 0;
+  uint64_t digest = 0;     // of both, at the last round
   bool written = false;    // since the last round
   bool reached = false;    // by this pass
   bool reduced = true;     // the last pass that mattered was synchronised
   bool wanted = false;     // a check, at the next round
   bool was_local = false;  // the last round
   bool awaits_synchronised = false;
+  bool is_late = false;  // found after a pass, whose collectives were not counted
   bool is_retired = false;
   SitePtr forward;
 };

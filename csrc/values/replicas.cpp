@@ -9,6 +9,7 @@ namespace vprof {
 namespace {
 
 constexpr size_t kMostReplicaLines = 256, kMostSamples = 5, kMostNewPaths = 64;
+constexpr uint64_t kRareRounds = 3;
 
 int frames_with(const Site* site, FrameFlag flag) {
   return site ? std::ranges::count_if(site->frames, [&](auto& frame) { return frame->flags & flag; }) : 0;
@@ -92,7 +93,8 @@ void Replicas::count(const Locked& lock, Slot slot, Site* site, Op* op) {
       return count(lock, slot, nullptr, nullptr);
     }
     set.lines.push_back({SitePtr::reclaim_copy(site), op, slot.gradient, unreduced,
-                         unreduced ? set.forward : SitePtr(), frames_with(site, kWrapsInDdp) > 0});
+                         unreduced ? set.forward : SitePtr(), frames_with(site, kWrapsInDdp) > 0,
+                         frames_with(site, kInOptimizer) > 0});
   }
   ReplicaLine& line = set.lines[set.last_line];
   if (line.wraps) {
@@ -104,7 +106,11 @@ void Replicas::count(const Locked& lock, Slot slot, Site* site, Op* op) {
   if (!slot.gradient) {
     // A line that writes now and then may be averaging the replicas, and they agree only just after it.
     set.wanted |= (since > 1 || line.returns == 0) && std::has_single_bit(++line.returns);
-    set.digest += site ? site->stack_key : 1;
+    line.rounds += since > 0 || line.rounds == 0;
+    // Updates tell the steps apart. A write that comes once must not keep all later steps from matching.
+    const uint64_t key = site ? site->stack_key : 1;
+    line.in_optimizer || line.rounds > kRareRounds ? set.updates += key
+                                                   : set.rare_writes += mix(key, line.rounds);
     set.written = true;
     parameter.updated_after = set.passes;
   }
@@ -183,6 +189,7 @@ void Replicas::adopt(py::handle wrapper) {
     const auto [handle, model, group] = found.cast<std::tuple<int64_t, py::object, py::object>>();
     const auto set = std::make_shared<ReplicaSet>();
     set->handle = handle;
+    set->is_late = wrapper.is_none();
     set->group = compat::group_address(group);
     set->death = py::weakref(model, py::cpp_function([this, weak = std::weak_ptr(set)](py::handle) {
                                shielded([&] { retire(weak.lock()); });
@@ -287,13 +294,19 @@ void Replicas::begin_check(ReplicaSet& set, TraceSteps steps, const char* phase)
   const auto check = std::make_shared<ReplicaCheck>();
   {
     const Locked lock;
-    *check = {std::move(steps), phase, set.collectives, set.digest, set.round, {}};
+    *check = {std::move(steps), phase,
+              set.collectives,  phase == kFinal ? set.updates + set.rare_writes : set.digest,
+              set.round,        {}};
     std::ranges::copy_if(set.lines, std::back_inserter(check->lines), std::not_fn(&ReplicaLine::wraps));
   }
   add_sample(set, *check, -1);
-  const Locked lock;
+  Locked lock;
   set.check = check;
   publish(lock);
+  const bool is_audited =
+      std::ranges::any_of(set.parameters, [](auto& each) { return each.counter.has_value(); });
+  lock.unlock();
+  is_audited ? void() : end_check(set);
 }
 
 void Replicas::end_check(ReplicaSet& set) {

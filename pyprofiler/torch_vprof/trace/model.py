@@ -70,6 +70,7 @@ class Values(NamedTuple):
     relative: float | None = None
     magnitude: float | None = None  # the largest saved value among the changed elements
     unbounded: bool = False  # the change is infinite, or a NaN, or the saved values were all 0
+    effect: float | None = None  # the largest that a replay measured; it may be infinite
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +169,8 @@ class Evidence(_Plain):
     stashed: bool = False
     traced: bool = False
     survived: bool = False
+    used: bool = False
+    unexplained: bool = False
     drift: Drift | None = None
     update: Moment | None = None
     other: Moment | None = None  # the recomputed save, or the other call that gave DDP a gradient
@@ -190,6 +193,7 @@ class BlindSpot(_Plain):
     reason: str
     count: int
     stack: tuple[Frame, ...] = ()
+    write_stack: tuple[Frame, ...] = ()  # where it is about a change whose writer was seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +243,6 @@ class Trace(_Plain):
     saves: int | None  # format 1 lacks these three
     writes: int | None
     audited_steps: int | None
-    blind_spots: tuple[BlindSpot, ...]  # one for each reason
+    blind_spots: tuple[BlindSpot, ...]  # one for each reason, or for each pair of lines where it has two
     dropped_events: int = 0
     replicas: Replicas = field(default=Replicas(), compare=False, repr=False)
