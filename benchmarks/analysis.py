@@ -1,6 +1,6 @@
 """Time `vprof analyze` on large jobs, and the reading of a full ring. docs/cluster.md has the method.
 
-python benchmarks/analysis.py [--ranks 128 1024 10240] [--folder DIR]
+python benchmarks/analysis.py [--ranks 128 1024 10240] [--replicas] [--folder DIR]
 """
 
 import argparse
@@ -26,12 +26,13 @@ from torch_vprof.trace.records import Records
 
 LAYERS = 48
 REPEATS = 3
+PARAMETERS = 500  # with --replicas
 CHANGED = 4  # a state of the values in a tally
 TEMPLATE_ENV = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "benchmark"}
 NUMBER = re.compile(rb'"(time|version|thread|stream|pass|changed|elements)":([0-9]+)')
 
 
-def record(path):
+def record(path, replicas):
     """Train until the default ring has turned, then fail with one bug in every layer."""
     import torch
 
@@ -53,6 +54,13 @@ def record(path):
     optimizer = torch.optim.AdamW(model.parameters())
     faulty = False
     with torch_vprof.record(path), contextlib.suppress(RuntimeError):
+        if replicas:
+            from torch.testing._internal.distributed.fake_pg import FakeStore
+
+            torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
+            for index in range(PARAMETERS - len(list(model.parameters()))):
+                model.register_parameter(f"frozen{index}", torch.nn.Parameter(torch.rand(4), False))
+            model = torch.nn.parallel.DistributedDataParallel(model)
         while True:
             for _ in range(20):
                 optimizer.zero_grad()
@@ -97,7 +105,13 @@ class Template:
         *_, identity = self.records.of(Record.IDENTITY).values()
         identity = json.loads(identity) | {"rank": rank, "world_size": world_size, "host": f"node{rank // 8}"}
         yield Record.IDENTITY, 1, json.dumps(identity | {"pid": rng.randrange(1, 1 << 22)}).encode()
-        for kind in (Record.FRAME, Record.STACK):
+        for kind in (
+            Record.FRAME,
+            Record.STACK,
+            Record.REPLICA_SET,
+            Record.REPLICA_LINE,
+            Record.REPLICA_CHECK,
+        ):
             yield from ((kind, *record) for record in self.records.of(kind).items())
 
         device, length = b'"cuda:%d"' % (rank % 8), rng.randrange(1, 4096)
@@ -179,15 +193,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[128, 1024, 10240])
     parser.add_argument("--folder", help="where the files go; 10,240 ranks take about 1 GB")
+    parser.add_argument("--replicas", action="store_true", help="train under DDP, and compare the ranks")
     parser.add_argument("--record", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.record:
-        return record(args.record)
+        return record(args.record, args.replicas)
 
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         recorded, output = Path(folder, "recorded"), Path(folder, "report.json")
         subprocess.run(
-            [sys.executable, __file__, "--record", recorded], env=os.environ | TEMPLATE_ENV, check=True
+            [sys.executable, __file__, "--record", recorded, *["--replicas"] * args.replicas],
+            env=os.environ | TEMPLATE_ENV,
+            check=True,
         )
         (path,) = recorded.iterdir()
         trace, template = read_trace(path), Template(path)
@@ -204,10 +221,8 @@ def main():
                 "complete"
             }:
                 sys.exit(f"the report on {ranks} ranks is wrong")
-            print(
-                f"analyze, {ranks:,} ranks: {cost}",
-                flush=True,
-            )
+            checks = min(rank["replica_checks"] for rank in report["ranks"])
+            print(f"analyze, {ranks:,} ranks, replicas compared {checks} times: {cost}", flush=True)
 
         with template.job(folder, 16, whole=True) as job:
             cost = measure(["stats", job, "-o", output], status=0)

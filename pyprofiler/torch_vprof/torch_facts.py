@@ -153,6 +153,7 @@ DDP_BUFFER_SYNC = Code(
 )
 DDP = Code("nn/parallel/distributed.py")
 DDP_CONSTRUCTOR = Code(DDP.path, ("__init__",))
+DDP_JOIN_BROADCAST = Code(DDP.path, ("_sync_final_model",))
 DDP_GROUP = Text("process_group", DDP.path)
 DDP_IGNORED = Text("parameters_to_ignore", DDP.path)
 DTENSOR_MODULE = "torch.distributed.tensor"

@@ -8,7 +8,7 @@ import pytest
 import torch_vprof
 from support import replica_jobs, warm
 from support.jobs import cli, cli_json
-from support.processes import CASES, script, torchrun, vprof
+from support.processes import CASES, script, vprof
 from support.tags import assert_sound, tags_at
 from torch_vprof.trace.reader import read_trace
 
@@ -154,16 +154,20 @@ def program(folder, *lines):
 
 
 def test_strict_fails_and_a_running_job_shows_it(tmp_path):
-    train = program(
-        tmp_path,
-        "model.module.bias.data.add_(rank)",
-        "train(6)",
-        "torch_vprof.record('traces').report()  # which flushes",
-        "dist.barrier()",
-        "if rank == 0: print(json.dumps(torch_vprof.analyze('traces').to_dict()))",
-        "dist.barrier()",
+    body = PROGRAM.format(
+        """model.module.bias.data.add_(rank)
+    train(6)
+    torch_vprof.record("traces").report()  # which flushes
+    dist.barrier()
+    if rank == 0:
+        print(json.dumps(torch_vprof.analyze("traces").to_dict()), flush=True)
+    dist.barrier()"""
     )
-    job = vprof(tmp_path, "run", "--strict", "-o", "traces", "--", *torchrun(2), train)
+    # Forked ranks share one import of torch.
+    meeting = f'"gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2'
+    start = "import torch._dynamo\ntorch.multiprocessing.start_processes(main, nprocs=2, start_method='fork')"
+    train = script(tmp_path, "def main(rank):" + body.replace('"gloo"', meeting) + start)
+    job = vprof(tmp_path, "run", "--strict", "-o", "traces", train)
     assert job.returncode == 1 and "replica_drift" in job.stderr, job.stderr
     report = json.loads(job.stdout)
     assert [rank["status"] for rank in report["ranks"]] == ["running"] * 2

@@ -45,9 +45,10 @@ class Plan(NamedTuple):
 def plan(seed, size):
     rng = random.Random(seed)
     steps, events = rng.randint(3, 40), FAULTS + LOOKALIKES
+    event = events[seed % len(events)]
     return Plan(
-        events[seed % len(events)],
-        rng.randrange(steps - 1),
+        event,
+        rng.randrange(steps - (event == "skip")),  # to skip the last step is only to stop early
         sorted(rng.sample(range(size), rng.randint(1, size - 1))),
         steps,
         rng.choice(["SGD", "AdamW"]),

@@ -112,9 +112,10 @@ def _tensors(known: _Set) -> list[Tensors]:
         current = {name: each for name, each in _parameters(model) if id(each) not in ignored}
     else:
         current = {name: each for name, each in _parameters(model) if _is_along(each, known.mesh_group)}
-    known.names[:] = dict.fromkeys([*known.names, *current])
     tensors: list[Tensors] = []
     with torch._C.DisableTorchFunction():
+        filled = (name for name, each in current.items() if _BASE["numel"](_local(each)))
+        known.names[:] = dict.fromkeys([*known.names, *filled])
         for parameter in map(current.get, known.names):
             is_leaf = parameter is not None and _BASE["is_leaf"].__get__(parameter)
             gradient = _BASE["grad"].__get__(parameter) if is_leaf else None

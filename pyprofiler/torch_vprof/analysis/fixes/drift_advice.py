@@ -63,7 +63,8 @@ def _unreduced(example: Example, is_ddp: bool) -> str:
     if example.evidence.drift and example.evidence.drift.other_reductions:
         return (
             "Wrap the model in DDP again after you unfreeze, add or replace a parameter. DDP reduces only "
-            "the gradients of those that required one when it was built."
+            "the gradients of those that required one when it was built. "
+            "A communication hook must give every rank the same result."
         )
     return (
         "Run the last forward and backward before each step through the wrapper, outside `no_sync()`. Wrap "

@@ -1,17 +1,17 @@
 """Compare the replicas of a job's ranks, and give each rank its part of the findings."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.drift import Comparison, Culprit, find_culprit, hashes
+from torch_vprof.analysis.findings.drift import Comparison, Culprit, Writer, find_culprit, hashes
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.finding import Finding, Share
 from torch_vprof.analysis.findings.locations import locate
 from torch_vprof.analysis.findings.merge import merge, sorted_tensors
-from torch_vprof.analysis.findings.stacks import Stack, runs
+from torch_vprof.analysis.findings.stacks import Stack, passes_through, runs
 from torch_vprof.analysis.findings.suppress import split
 from torch_vprof.analysis.job.job import Member, ReplicaCoverage
 from torch_vprof.trace.model import Drift, Evidence, Moment, ReplicaCheck, TensorInfo, Values
@@ -20,12 +20,19 @@ from torch_vprof.trace.model import Drift, Evidence, Moment, ReplicaCheck, Tenso
 _PATIENCE = 4
 
 
-class _Episode(NamedTuple):
+@dataclass
+class _Episode:
     """A run of comparisons at which a parameter differed."""
 
+    name: str
     agreed: Comparison | None
+    widest: Comparison  # the first of those with the most ranks
     differed: list[Comparison]
     healed: Comparison | None
+
+    @cached_property
+    def culprit(self) -> Culprit:
+        return find_culprit(self.name, self.agreed, self.widest)
 
 
 def with_drift(members: Sequence[Member], ignore: Sequence[str]) -> list[Member]:
@@ -33,20 +40,21 @@ def with_drift(members: Sequence[Member], ignore: Sequence[str]) -> list[Member]
     coverage: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for by_rank, checks in _replica_sets(members):
         comparisons = _comparisons(by_rank, checks)
-        names = dict.fromkeys(
-            name for each in comparisons for check in each.distinct for name in check.set.names
-        )
-        episodes = _all_episodes(list(names), comparisons)
-        drifts = {name: own[-1] for name, own in episodes.items() if _is_drift(name, own)}
+        names = dict.fromkeys(name for each in comparisons for name in each.first.set.names)
+        unequal = names if any(len(each.distinct) > 1 for each in comparisons) else ()
+        episodes = [own for name in unequal if (own := list(_episodes(name, comparisons)))]
+        drifts = list(filter(None, map(_drift, episodes)))
+        for group in _by_line(drifts):
+            for finding in _findings(group, by_rank):
+                found[by_rank[finding.example.rank].trace.path].append(finding)
         counted = Counter(rank for each in comparisons for rank in each.checks)
-        last = comparisons[-1] if comparisons else None
-        unread = sum(not hashes(last.first, last.first.samples, name) for name in names) if last else 0
+        unread = sum(
+            not any(hashes(each.first, each.first.samples, name) for each in comparisons) for name in names
+        )
         for rank, member in by_rank.items():
-            own = coverage[member.trace.path]
-            own.update(checks=counted[rank], models_left_out=not counted[rank], parameters_left_out=unread)
-            own.update(healed=len(episodes) - len(drifts))
-        for rank, finding in _findings(drifts, by_rank):
-            found[by_rank[rank].trace.path].append(finding)
+            own_coverage = coverage[member.trace.path]
+            own_coverage.update(checks=counted[rank], models_left_out=not counted[rank])
+            own_coverage.update(healed=len(episodes) - len(drifts), parameters_left_out=unread)
 
     def updated(member: Member) -> Member:
         member = replace(member, replicas=ReplicaCoverage(**coverage[member.trace.path]))
@@ -123,102 +131,102 @@ def _agrees(comparison: Comparison) -> bool:
     return not any(map(comparison.differs, comparison.first.set.names))
 
 
-def _all_episodes(names: list[str], comparisons: list[Comparison]) -> dict[str, list[_Episode]]:
-    if all(len(each.distinct) == 1 for each in comparisons):
-        return {}
-    return {name: episodes for name in names if (episodes := list(_episodes(name, comparisons)))}
-
-
 def _episodes(name: str, comparisons: list[Comparison]) -> Iterator[_Episode]:
-    agreed = None
+    agreed: list[Comparison] = []
     differed: list[Comparison] = []
+
+    def episode(healed: Comparison | None) -> _Episode:
+        # Some ranks make checks of their own, and those say nothing of the others.
+        widest = max(differed, key=lambda each: len(each.checks))
+        before = (each for each in reversed(agreed) if widest.checks.keys() <= each.checks.keys())
+        return _Episode(name, next(before, None), widest, differed, healed)
+
     for comparison in comparisons:
         differs = comparison.differs(name)
         if differs:
             differed.append(comparison)
-        # That the others agree says nothing of a rank that has left.
-        elif differs is False and (not differed or differed[-1].checks.keys() <= comparison.checks.keys()):
+        elif differs is False and all(each.checks.keys() <= comparison.checks.keys() for each in differed):
             if differed:
-                yield _Episode(agreed, differed, comparison)
-            agreed, differed = comparison, []
+                yield episode(comparison)
+            agreed.append(comparison)
+            differed = []
     if differed:
-        yield _Episode(agreed, differed, None)
+        yield episode(None)
 
 
-def _is_drift(name: str, episodes: list[_Episode]) -> bool:
+def _drift(episodes: list[_Episode]) -> _Episode | None:
+    """The episode to report, if any."""
+    for each in episodes:
+        # `Join` hides at the end of each epoch that it has left the optimizers with different states.
+        healers = _writers(each.differed[-1], each.healed) if each.healed else ()
+        is_join = any(passes_through(writer.line.stack, torch_facts.DDP_JOIN_BROADCAST) for writer in healers)
+        if is_join and each.culprit.cause == "optimizer_step":
+            return each
     *earlier, last = episodes
-    if last.healed:
-        return False
-    # Weights that were perturbed for this one pass would have been put back before the update.
-    (only, *more), unfinished = last.differed, last.differed[0].first.phase != "final"
-    if not more and unfinished and all(len(check.samples) == 1 for check in only.checks.values()):
-        return False
-    return not any(_will_heal(name, healed, last) for healed in earlier[-_PATIENCE:])
+    # Weights that were perturbed for one pass would have been put back before its update.
+    is_unfinished = len(last.differed) == 1 and last.widest.first.phase != "final"
+    if last.healed or (is_unfinished and all(len(each.samples) == 1 for each in last.widest.checks.values())):
+        return None
+    return None if any(_will_heal(each, last) for each in earlier[-_PATIENCE:]) else last
 
 
-def _will_heal(name: str, earlier: _Episode, last: _Episode) -> bool:
-    """Local SGD parts its replicas in the same way again and again, and a recording may end between."""
+def _will_heal(earlier: _Episode, last: _Episode) -> bool:
+    """Local SGD parts its replicas in the same way again and again, and a recording may end in between."""
     assert earlier.healed is not None
-    then, now = (find_culprit(name, each.agreed, each.differed[0]) for each in (earlier, last))
+    then, now = earlier.culprit, last.culprit
     if then.cause != now.cause or (then.cause != "unreduced_gradient" and then.writer != now.writer):
         return False
-    period = earlier.healed.first.round - (earlier.agreed or earlier.differed[0]).first.round
+    period = earlier.healed.first.round - (earlier.agreed or earlier.widest).first.round
     since = last.agreed or earlier.healed
     if last.differed[-1].first.round - since.first.round <= _PATIENCE * period:
         return True
-
-    def writers(start: Comparison, end: Comparison) -> set[object]:
-        return {
-            writer.place
-            for rank in start.checks.keys() & end.checks.keys()
-            for writer, counts in end.writes[rank].counts.items()
-            if not writer.gradient and counts != start.writes[rank].counts.get(writer)
-        }
-
-    healers = writers(earlier.differed[-1], earlier.healed) - {then.writer and then.writer.place}
-    return not healers or bool(healers & writers(since, last.differed[-1]))
+    healers = {each.place for each in _writers(earlier.differed[-1], earlier.healed)}
+    healers -= {then.writer.place} if then.writer else set()
+    return not healers or any(each.place in healers for each in _writers(since, last.differed[-1]))
 
 
-def _findings(drifts: dict[str, _Episode], by_rank: dict[int, Member]) -> Iterator[tuple[int, Finding]]:
-    culprits = {name: find_culprit(name, each.agreed, each.differed[0]) for name, each in drifts.items()}
-    groups: dict[object, list[str]] = {}
-    for name in sorted(
-        drifts, key=lambda name: (drifts[name].differed[0].first.round, not culprits[name].certain)
-    ):
-        culprit = culprits[name]
+def _writers(start: Comparison, end: Comparison) -> set[Writer]:
+    """Those that wrote to a parameter in between."""
+    return {
+        writer
+        for rank in start.checks.keys() & end.checks.keys()
+        for writer, counts in end.writes[rank].counts.items()
+        if not writer.gradient and counts != start.writes[rank].counts.get(writer)
+    }
+
+
+def _by_line(drifts: Iterable[_Episode]) -> Iterable[list[_Episode]]:
+    groups: dict[object, list[_Episode]] = {}
+    for each in sorted(drifts, key=lambda each: (each.differed[0].first.round, not each.culprit.certain)):
+        culprit = each.culprit
         key = culprit.cause, culprit.writer and culprit.writer.place
-        # A difference in one parameter can spread to the others, where no reduction evens their gradients.
-        is_own = culprit.certain and (culprit.uneven or drifts[name].differed[0].first.set.ddp)
-        groups.setdefault(key if is_own or key in groups else next(iter(groups), key), []).append(name)
-    for names in groups.values():
-        culprit, (agreed, differed, _) = culprits[names[0]], drifts[names[0]]
-        own = [name for name in names if culprits[name].cause == culprit.cause]
-        ranks = sorted(
-            {rank for name in own if culprits[name].certain for rank in culprits[name].ranks}
-            | {*culprit.ranks}
-        )
-        tensors = sorted_tensors(TensorInfo(name, "parameter", None, None, None) for name in names)
-        for rank in ranks:
-            steps = [each.checks[rank].step for each in differed if rank in each.checks] or [
-                differed[0].first.step
-            ]
-            last_agreed = agreed.checks.get(rank, agreed.first).step if agreed else None
-            drift = Drift(
-                last_agreed,
-                differed[0].first.set.ranks,
-                len(names),
-                culprit.certain,
-                culprit.uneven,
-                differed[0].first.set.ddp,
-                not (culprit.writer and culprit.writer.unreduced),
-            )
-            evidence = _evidence(culprit, tensors[0], drift, steps)
-            saved, write = locate(evidence.saved.stack), locate(evidence.write.stack)
-            example = Example(evidence, culprit.cause, saved, write, rank, by_rank[rank].trace.identity.torch)
-            yield (
-                rank,
-                Finding(example, (Share(rank, len(steps), steps[0], steps[-1]),), tensors, (), (), False),
-            )
+        # A difference in one parameter spreads to the others, where no reduction evens their gradients.
+        stands_alone = culprit.certain and (culprit.uneven or each.widest.first.set.ddp)
+        groups.setdefault(key if stands_alone or key in groups else next(iter(groups), key), []).append(each)
+    return groups.values()
+
+
+def _findings(episodes: list[_Episode], by_rank: dict[int, Member]) -> Iterator[Finding]:
+    """One for each rank that differs."""
+    first, culprit = episodes[0], episodes[0].culprit
+    alike = (each.culprit for each in episodes if each.culprit.writer == culprit.writer)
+    tensors = sorted_tensors(TensorInfo(each.name, "parameter", None, None, None) for each in episodes)
+    drift = Drift(
+        None,
+        first.widest.first.set.ranks,
+        len(tensors),
+        culprit.certain,
+        culprit.uneven,
+        first.widest.first.set.ddp,
+        not (culprit.writer and culprit.writer.unreduced),
+    )
+    for rank in sorted({rank for each in alike for rank in each.ranks}):
+        steps = [each.checks.get(rank, each.first).step for each in first.differed]
+        agreed = first.agreed.checks.get(rank, first.agreed.first).step if first.agreed else None
+        evidence = _evidence(culprit, tensors[0], drift._replace(last_agreed=agreed), steps)
+        saved, write = locate(evidence.saved.stack), locate(evidence.write.stack)
+        example = Example(evidence, culprit.cause, saved, write, rank, by_rank[rank].trace.identity.torch)
+        yield Finding(example, (Share(rank, len(steps), steps[0], steps[-1]),), tensors, (), (), False)
 
 
 def _evidence(culprit: Culprit, tensor: TensorInfo, drift: Drift, steps: list[int]) -> Evidence:
