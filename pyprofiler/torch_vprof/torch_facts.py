@@ -137,6 +137,7 @@ WRAPPERS_OF_MODULE = (  # these keep the model as `self.module`
 OPTIMIZER_STEP = Code("optim/", ("step",))
 OPTIMIZER_STEP_WRAPPER = Code("optim/optimizer.py", ("wrapper",))
 OPTIMIZER_CLOSURE = Text("closure", "optim/optimizer.py")
+GRADIENT_CLIPPING = Code("nn/utils/clip_grad.py")
 LR_SCHEDULER = Code("optim/lr_scheduler.py")
 
 # torch.distributed, and other processes.

@@ -13,7 +13,7 @@ from support.tags import assert_sound, tags_at
 from torch_vprof.trace.reader import read_trace
 
 JOBS = replica_jobs.__file__
-SEEDS = range(33)
+SEEDS = range(33, 55)
 LIBRARIES = ["clean_trainer", "clean_lightning"]
 CLEAN = [name for name in vars(replica_jobs) if name.startswith("clean_") and name not in LIBRARIES]
 # The cause, the ranks, the tag of the line, and whether that is certain.
@@ -25,6 +25,11 @@ DRIFTS = {
     "zero_with_a_frozen_layer_loaded": ("parameter_update", [1], "zero_with_a_frozen_layer_loaded", True),
     "twin_models": ("parameter_update", [1], "twin_models", True),
     "head_added": ("unreduced_gradient", [0, 1, 2, 3], "step", True),
+    "head_replaced": ("unreduced_gradient", [0, 1, 2, 3], "step", False),
+    "last_pass_not_synchronised": ("unreduced_gradient", [0, 1, 2, 3], "step", True),
+    "noise_after_clipping": ("gradient_update", [0, 1, 2, 3], "noise_after_clipping", False),
+    "reduced_by_hand_and_scaled": ("parameter_update", [2], "reduced_by_hand_and_scaled", False),
+    "assigned_while_a_save_lives": ("parameter_update", [0], "assigned_while_a_save_lives", True),
     "rows_swapped": ("parameter_update", [2], "rows_swapped", True),
     "noise_after_each_step": ("parameter_update", [0, 1, 2, 3], "noise_after_each_step", True),
     "rates_differ_under_a_clamp": ("optimizer_step", [3], "step", True),

@@ -232,6 +232,12 @@ def clean_loaded_after_training(rank):
     dist.all_reduce(torch.ones(1))
 
 
+def clean_tuned_after_training(rank):
+    model = train(DDP(network()), 6)
+    dist.all_reduce(torch.ones(1))
+    train(model.module, rank == 0)
+
+
 def clean_healed(rank):
     model = DDP(network())
     if rank == 1:
@@ -281,6 +287,46 @@ def head_added(rank):
     model.module.append(nn.Linear(2, 2))
     torch.manual_seed(rank)
     train(model, 6)
+
+
+def head_replaced(rank):
+    model = DDP(network(), find_unused_parameters=True)
+    model.module[2] = nn.Linear(8, 2)
+    train(model, 4)
+
+
+def last_pass_not_synchronised(rank):
+    model = DDP(network())
+    for _ in steps(model, 4):
+        with model.no_sync():
+            backward(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def noise_after_clipping(rank):
+    model = DDP(network())
+    for _ in steps(model, 4):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        model.module[0].bias.grad.add_(torch.randn(8))  # [noise_after_clipping]
+
+
+def reduced_by_hand_and_scaled(rank):
+    model = DDP(network())
+    for _ in steps(model.module, 4):
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+    with torch.no_grad():
+        model.module[0].bias.mul_(1 + (rank == 2))  # [reduced_by_hand_and_scaled]
+    for _ in steps(model.module, 4):
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+
+
+def assigned_while_a_save_lives(rank):
+    model, kept = DDP(network()), torch.ones(1, requires_grad=True).exp()
+    if rank == 0:
+        model.module[0].bias.data = kept.detach().repeat(8)  # [assigned_while_a_save_lives]
+    train(model, 3)
 
 
 def rows_swapped(rank):

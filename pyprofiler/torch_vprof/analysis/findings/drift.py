@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.causes import is_optimizer_step
 from torch_vprof.analysis.findings.locations import locate
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.trace.model import ReplicaCheck, ReplicaLine, ReplicaSample
 from torch_vprof.trace.records import BadRecord
 from torch_vprof.trace.replicas import writes_of
@@ -112,9 +114,19 @@ def find_culprit(name: str, agreed: Comparison | None, differed: Comparison) -> 
     writers = [writer for writer, counts in since.items() if any(counts.values())]
     updates = [writer for writer in writers if not writer.gradient]
     steps = [writer for writer in updates if writer.optimizer] or updates
-    on_gradient = [writer for writer in writers if writer.gradient and not writer.optimizer]
     others = [writer for writer in updates if not writer.optimizer]
-    ranks = _minority(name, differed)
+    on_gradient = [writer for writer in writers if writer.gradient and not writer.optimizer]
+    # Clipping gives equal gradients the same result, unless its norm includes one that is not replicated.
+    on_gradient.sort(key=lambda writer: passes_through(writer.line.stack, torch_facts.GRADIENT_CLIPPING))
+    ranks, is_ddp = _minority(name, differed), differed.first.set.ddp
+    early, late = agreed.gradient_cause(name) if agreed else None, differed.gradient_cause(name)
+    # A job that reduces its gradients by hand has no synchronised pass.
+    is_by_hand = (
+        differed.first.phase != "synchronised" and agreed is not None and agreed.first.phase == "local"
+    )
+    unreduced = [
+        writer for writer in steps if writer.unreduced and is_ddp and not (is_by_hand and early is not None)
+    ]
 
     def among(cause: str, candidates: list[Writer], certain: bool = True) -> Culprit:
         writer = next(iter(candidates), None)
@@ -122,35 +134,20 @@ def find_culprit(name: str, agreed: Comparison | None, differed: Comparison) -> 
         return Culprit(cause if writer else "unknown", writer, ranks or tuple(differed.checks), certain)
 
     def by_gradient(cause: str) -> Culprit:
-        if cause == "unreduced_gradient":
-            return among(cause, sorted(steps, key=lambda writer: not writer.unreduced))
+        # A local pass after the synchronised one adds to the gradient too.
+        if cause == "unreduced_gradient" or unreduced:
+            return among("unreduced_gradient", unreduced or steps)
         # Without a line, `.grad` was assigned. The step is where that took effect.
         return among(cause, on_gradient or steps, certain=bool(on_gradient))
 
-    early, late = agreed.gradient_cause(name) if agreed else None, differed.gradient_cause(name)
     # DDP averages whatever the weights are. Other replicated gradients differ once the weights do.
-    if steps and "unreduced_gradient" in (early, late if differed.first.set.ddp and agreed else None):
+    if steps and "unreduced_gradient" in (early, late if is_ddp and agreed else None):
         return by_gradient("unreduced_gradient")
-
     uneven = _uneven(since, before, ranks)
-    if uneven and not (early == "gradient_update" and not uneven[0][0].gradient):
-        writer, counts = uneven[0]
-        most = max(counts.values())
-        # A step that all ranks make is missed by some. Any other write is made by some.
-        is_skipped = writer.optimizer or (min(counts.values()) > 0 and 2 * min(counts.values()) >= most)
-        odd = ranks or tuple(rank for rank, own in counts.items() if (own < most) == is_skipped)
-        how = "skipped" if all(counts[rank] < most for rank in odd) else "made"
-        suspects = {each.place for each, _ in uneven if each.gradient <= writer.gradient}
-        return Culprit(_cause(writer), writer, odd, len(suspects) == 1 and bool(writer.line.stack), how)
-    if early:
-        return by_gradient(early)
-    # A job that reduces its gradients by hand has none but unreduced passes.
-    by_hand = (
-        early == "" and agreed is not None and agreed.first.phase == "local" and late != "unreduced_gradient"
-    )
-    unreduced = [each for each in steps if each.unreduced]
-    if unreduced and differed.first.set.ddp and not (by_hand and differed.first.phase != "synchronised"):
-        return among("unreduced_gradient", unreduced)
+    if uneven and (not early or uneven[0][0].gradient):
+        return _by_counts(uneven, ranks)
+    if early or unreduced:
+        return by_gradient(early or "unreduced_gradient")
 
     # The update after the last check that agreed was watched. If it is the only one, it tells.
     is_next = agreed is not None and differed.first.round == agreed.first.round + 1
@@ -162,11 +159,22 @@ def find_culprit(name: str, agreed: Comparison | None, differed: Comparison) -> 
     is_watched = is_next and early == ""
     new = [each for each in others + ([] if is_watched else on_gradient) if each not in before]
     if new and not (late and new[0].gradient):
-        return among(_cause(new[0]), [each for each in new if each.gradient == new[0].gradient], False)
+        return among(_cause(new[0]), new, certain=False)
     if late and steps and not is_watched:
         on_gradient.sort(key=lambda writer: writer in before)
         return by_gradient(late)
     return among(_cause(steps[0]) if steps else "unknown", steps, certain=False)
+
+
+def _by_counts(uneven: list[tuple[Writer, dict[int, int]]], ranks: tuple[int, ...]) -> Culprit:
+    writer, counts = uneven[0]
+    most = max(counts.values())
+    # A step, or a write that all ranks make often, is missed by some. Any other is made by some.
+    is_skipped = writer.optimizer or 2 * min(counts.values()) > most
+    odd = ranks or tuple(rank for rank, own in counts.items() if (own < most) == is_skipped)
+    how = "skipped" if all(counts.get(rank, 0) < most for rank in odd) else "made"
+    suspects = {each.place for each, _ in uneven if each.gradient <= writer.gradient}
+    return Culprit(_cause(writer), writer, odd, len(suspects) == 1 and bool(writer.line.stack), how)
 
 
 _ByRank = dict[Writer, dict[int, int]]

@@ -32,7 +32,12 @@ class _Episode:
 
     @cached_property
     def culprit(self) -> Culprit:
-        return find_culprit(self.name, self.agreed, self.widest)
+        culprit = find_culprit(self.name, self.agreed, self.widest)
+        # A parameter that was put in after wrapping differs from the start, and is never reduced either.
+        if culprit.writer is None and self.widest.first.set.ddp and self.widest is not self.differed[-1]:
+            later = find_culprit(self.name, self.widest, self.differed[-1])
+            return later._replace(certain=False) if later.cause == "unreduced_gradient" else culprit
+        return culprit
 
 
 def with_drift(members: Sequence[Member], ignore: Sequence[str]) -> list[Member]:
@@ -122,7 +127,7 @@ def _comparisons(by_rank: dict[int, Member], checks: dict[int, list[ReplicaCheck
 def _is_fair(comparison: Comparison) -> bool:
     """After training, a rank may load, convert or tune its model. It may also have stopped early."""
     return comparison.first.phase != "final" or (
-        len({(check.round, check.digest) for check in comparison.checks.values()}) == 1
+        len({(check.samples[0].after, check.digest) for check in comparison.checks.values()}) == 1
         and all(writer.optimizer for writes in comparison.writes.values() for writer in writes.latest)
     )
 
