@@ -1,12 +1,14 @@
 """What the checks of replicas add to 1,000 steps of GPT-2 under DDP.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/replicas.py [--steps 1000]
+    torchrun --standalone --nproc-per-node 2 benchmarks/replicas.py [--steps 125]
 
 The sum is far below the noise of a whole run, so its parts are timed, in CPU time. A check works between the
 end of the engine's pass and the end of the update, and that stretch is held against the nearest steps without
-one. Counting writes is timed on a narrow model, against one that has no replicas.
+one. Counting writes is timed on a narrow model, against one that has no replicas. Of the run, only the first
+steps are timed: each later doubling of its length adds one check.
 """
 
+import math
 import statistics
 import tempfile
 import time
@@ -20,6 +22,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import torch_vprof
 from torch_vprof.trace.reader import read_trace
 
+RUN = 1000
 NEIGHBOURS = 8
 
 
@@ -44,7 +47,7 @@ class Training:
 
 
 @click.command(help=__doc__)
-@click.option("--steps", type=click.IntRange(20), default=1000)
+@click.option("--steps", type=click.IntRange(20, RUN), default=125)
 def main(steps: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -70,11 +73,10 @@ def main(steps: int) -> None:
 
     # The first update also makes Adam's state.
     each = statistics.mean(map(excess, checked[1:]))
-    added, run = each * len(checked) + last + counting * steps, sum(wholes)
+    count, run = len(checked) + math.ceil(math.log2(RUN / steps)), RUN * statistics.median(wholes)
     if dist.get_rank() == 0:
-        print(
-            f"{steps:,} steps take {run:.1f} s. {len(checked)} checks of {each * 1e3:.1f} ms, a last one of"
-        )
+        print(f"{RUN:,} steps take {run:.0f} s. {count} checks of {each * 1e3:.1f} ms, a last one of")
+        added = each * count + last + counting * RUN
         print(f"{last * 1e3:.1f} ms, and {counting * 1e6:.0f} µs at each step add {added / run:.3%}.")
     dist.destroy_process_group()
 
