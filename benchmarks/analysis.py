@@ -32,6 +32,25 @@ TEMPLATE_ENV = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "benchmar
 NUMBER = re.compile(rb'"(time|version|thread|stream|pass|changed|elements)":([0-9]+)')
 
 
+def in_ddp(model):
+    """As rank 0 of 1,024, in a group that sends nothing."""
+    import torch
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def reduce(_, bucket):
+        torch.distributed.all_reduce(bucket.buffer())
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
+    for index in range(PARAMETERS - len(list(model.parameters()))):
+        model.register_parameter(f"frozen{index}", torch.nn.Parameter(torch.rand(4), False))
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    model.register_comm_hook(None, reduce)
+    return model
+
+
 def record(path, replicas):
     """Train until the default ring has turned, then fail with one bug in every layer."""
     import torch
@@ -55,12 +74,7 @@ def record(path, replicas):
     faulty = False
     with torch_vprof.record(path), contextlib.suppress(RuntimeError):
         if replicas:
-            from torch.testing._internal.distributed.fake_pg import FakeStore
-
-            torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
-            for index in range(PARAMETERS - len(list(model.parameters()))):
-                model.register_parameter(f"frozen{index}", torch.nn.Parameter(torch.rand(4), False))
-            model = torch.nn.parallel.DistributedDataParallel(model)
+            model = in_ddp(model)
         while True:
             for _ in range(20):
                 optimizer.zero_grad()
