@@ -24,6 +24,9 @@ void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const 
                const c10::StorageImpl* storage, NamedTensor* name) {
   if (name != nullptr ? name->parameter : compat::is_trained_leaf(tensor)) {
     tracker.last_parameter_write.store(write.time, std::memory_order_relaxed);
+    if (storage == nullptr) [[unlikely]] {
+      tracker.values().replicas.note_wrapped_write(lock, tensor, write.site, write.op);
+    }
     if (tracker.auditing.load(std::memory_order_relaxed) && this_thread().pass == nullptr) [[unlikely]] {
       tracker.values().audits.note_update(
           lock, {.site = SitePtr::reclaim_copy(write.site), .op = write.op, .time = write.time});

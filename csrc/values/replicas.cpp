@@ -8,7 +8,7 @@
 namespace vprof {
 namespace {
 
-constexpr size_t kMostReplicaLines = 256, kMostSamples = 5, kMostNewPaths = 64;
+constexpr size_t kMostReplicaLines = 256, kMostSamples = 5, kMostNewPaths = 64, kMostWrappedWrites = 1 << 13;
 constexpr uint64_t kRareRounds = 3;
 
 int frames_with(const Site* site, FrameFlag flag) {
@@ -161,6 +161,12 @@ void Replicas::note_path(Site& site) {
   }
 }
 
+void Replicas::note_wrapped_write(const Locked&, const c10::TensorImpl& parameter, Site* site, Op* op) {
+  if (wrapped_writes_.size() < kMostWrappedWrites && compat::counter_of(parameter) != nullptr) {
+    wrapped_writes_.push_back({compat::weak_counter(parameter), SitePtr::reclaim_copy(site), op});
+  }
+}
+
 void Replicas::note_collective(const void* group) {
   if (compat::is_tracing()) {
     return;
@@ -202,6 +208,14 @@ void Replicas::adopt(py::handle wrapper) {
       }
       find_tensors(*set);
     });
+    const Locked lock;
+    for (const auto& [counter, site, op] :
+         set->is_late ? std::span(wrapped_writes_) : std::span<WrappedWrite>()) {
+      const auto slots = slots_.find(counter._unsafe_get_target());
+      for (const Slot slot : slots != slots_.end() ? slots->second : Slots()) {
+        slot.set == set.get() ? count(lock, slot, site.get(), op) : void();
+      }
+    }
   }
 }
 
@@ -370,6 +384,7 @@ void Replicas::end_pass(const Pass& pass, bool raised) {
   Locked lock;
   passes_running_ = std::max(0, passes_running_ - 1);
   const std::vector<SitePtr> paths = std::exchange(new_paths_, {});
+  wrapped_writes_.clear();
   const std::vector<SetPtr> sets = sets_;
   lock.unlock();
   for (const SetPtr& set : sets) {

@@ -35,6 +35,8 @@ class Replicas {
   void begin_pass(const Locked& lock);
   // The site saves for the first time. It may be a forward that goes around DDP.
   void note_path(Site& site);
+  // A DTensor is known to be a replica only after a pass, but may have been loaded before.
+  void note_wrapped_write(const Locked& lock, const c10::TensorImpl& parameter, Site* site, Op* op);
 
   // These three are for while tracker.has_replicas is set.
   // DDP's hook on this leaf has run. Its gradient is new at each step, and must be found to count its writes.
@@ -59,6 +61,12 @@ class Replicas {
   };
   using Slots = c10::SmallVector<Slot, 2>;
 
+  struct WrappedWrite {
+    compat::WeakCounter counter;
+    SitePtr site;
+    Op* op;
+  };
+
   Slots slots_of(const Locked& lock, const c10::TensorImpl& tensor) const;
   void reindex(const Locked& lock, Slot slot, const void* from, const void* to);
   void relocate(const Locked& lock, Slot slot, ReplicaPlace& place);
@@ -77,7 +85,8 @@ class Replicas {
   std::vector<SetPtr> sets_;
   // By the address of a storage or of a version counter. The sets pin those.
   ska::flat_hash_map<const void*, Slots> slots_;
-  std::vector<SitePtr> new_paths_;  // since the last pass
+  std::vector<SitePtr> new_paths_;            // since the last pass
+  std::vector<WrappedWrite> wrapped_writes_;  // likewise
   int passes_running_ = 0;
 };
 

@@ -19,6 +19,7 @@ CLEAN = [name for name in vars(replica_jobs) if name.startswith("clean_") and na
 # The cause, the ranks, the tag of the line, and whether that is certain.
 DRIFTS = {
     "hsdp_write": ("parameter_update", [3], "hsdp_write", True),
+    "hsdp_loaded_on_one_rank": ("parameter_update", [2], "hsdp_loaded_on_one_rank", True),
     "hsdp_seeded_by_rank": ("unknown", [0, 1, 2, 3], None, False),
     "join_with_adam": ("optimizer_step", [0], "step", None),
     "healed_and_parted_again": ("parameter_update", [2], "healed_and_parted_again", True),

@@ -140,6 +140,14 @@ def hsdp_write(rank):
                 model[2].weight.mul_(2)  # [hsdp_write]
 
 
+def hsdp_loaded_on_one_rank(rank):
+    torch.manual_seed(0)
+    model = sharded(network())
+    if rank == 2:
+        nn.init.ones_(model[0].bias)  # [hsdp_loaded_on_one_rank]
+    train(model, 4)
+
+
 def hsdp_seeded_by_rank(rank):
     train(sharded(network()), 4)
 

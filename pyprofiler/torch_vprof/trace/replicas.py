@@ -43,7 +43,7 @@ def writes_of(check: ReplicaCheck) -> Iterator[tuple[int, int, list[int]]]:
 @lru_cache(maxsize=64)
 def _set(payload: bytes) -> ReplicaSet:
     fields = parse(payload)
-    names = {name: index for index, name in enumerate(items(fields, "names", str))}
+    names = {name: index for index, name in enumerate(dict.fromkeys(items(fields, "names", str)))}
     return ReplicaSet(
         optional(fields, "id", str), items(fields, "ranks", int), bool(fields.get("ddp")), names
     )
