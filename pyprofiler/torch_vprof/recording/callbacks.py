@@ -7,7 +7,7 @@ another thread. So nothing here may import, or take a lock that the program coul
 from collections.abc import Callable, Sequence
 from types import CodeType
 
-from torch_vprof.recording import frames, models
+from torch_vprof.recording import cached_results, frames, models
 from torch_vprof.recording.graphs import calls
 from torch_vprof.recording.replicas import Replicas
 
@@ -21,6 +21,7 @@ class Callbacks:
     line_of_traced_save = staticmethod(calls.line_of_traced_save)
     line_of_traced_write = staticmethod(calls.line_of_traced_write)
     dynamo_may_recover = staticmethod(calls.dynamo_may_recover)
+    find_cached_result = staticmethod(cached_results.find)
     find_replicas = _REPLICAS.find
     list_replicas = _REPLICAS.tensors
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -85,4 +86,7 @@ def install(library: Path, callbacks: object) -> Native:
         torch_facts,
     )
     FileWork.without_collection = native.without_collection
+    # Wrapping a built-in function changes its hash, and Dynamo keeps a table of them.
+    if rules := sys.modules.get(torch_facts.DYNAMO_RULES_MODULE):
+        getattr(rules, torch_facts.DYNAMO_RULES.text).cache_clear()
     return native
