@@ -44,10 +44,16 @@ void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const 
   const bool is_audited = tracker.auditing.load(std::memory_order_relaxed);
   if (is_weight) {
     tracker.last_parameter_write.store(write.time, std::memory_order_relaxed);
+    if (storage == nullptr) [[unlikely]] {
+      tracker.values().replicas.note_wrapped_write(lock, tensor, write.site, write.op);
+    }
     if (is_audited && this_thread().pass == nullptr) [[unlikely]] {
       tracker.values().audits.note_update(
           lock, {.site = SitePtr::reclaim_copy(write.site), .op = write.op, .time = write.time});
     }
+  }
+  if (tracker.has_replicas.load(std::memory_order_relaxed)) {
+    tracker.values().replicas.note_write(lock, tensor, write.site, write.op);
   }
   if (is_audited || compat::shares_counter(tensor) ||
       (is_weight && tracker.origins().last_writes.has_casts())) {
