@@ -78,6 +78,7 @@ enum class BlindSpot {
   ForeignMemory,
   CrowdedGradient,
   UndecidedChange,
+  ReplicaRoom,
 };
 
 // The sites may be null. Without `traces`, it is for those that are being recorded now.

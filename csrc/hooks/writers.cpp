@@ -83,6 +83,9 @@ Writer* Writer::describe(const c10::OperatorHandle& handle) {
     if (collective && argument == "async_op") {
       writer->is_async_ = index;
     }
+    if (collective && argument == "process_group" && !name.starts_with("c10d::recv")) {
+      writer->group = index;
+    }
     if ((quirks & kSourceOnlyReads) && argument == "root_rank") {
       writer->source_ = index;
     }
