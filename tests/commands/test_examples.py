@@ -28,10 +28,9 @@ def test_gpt2(tmp_path):
     assert (finding["ranks"], finding["first_step"], report["first_failed_rank"]) == ([1], 3, 1)
     assert finding["saved"]["modules"] == ["pool"] and "sigmoid" in innermost_source(finding["saved"])
     assert innermost_source(finding["write"]) == "weights.masked_fill_(padding.unsqueeze(-1), 0)"
-    # The README's diagnosis shows this edit, and its patch is the same.
     followed = with_edits((EXAMPLES / "gpt2_ddp.py").read_text(), [finding])
     line = "            weights = weights.masked_fill(padding.unsqueeze(-1), 0)\n"
-    assert line in followed and f"+{line}" in (ROOT / "README.md").read_text()
+    assert line in followed
 
 
 def test_hugging_face_trainer(tmp_path):

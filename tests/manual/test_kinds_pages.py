@@ -7,7 +7,7 @@ import pytest
 from support import warm
 from support.jobs import cli, cli_json
 from support.manual import DOCS, assert_shows, blocks, patched
-from support.processes import script
+from support.processes import ROOT, script
 from torch_vprof.reports.prose.kinds import KINDS
 
 
@@ -34,3 +34,7 @@ def test_page(kind, tmp_path, monkeypatch):
     result = run_as_the_page_says(page, tmp_path / "corrected", patched(source, correction))
     assert result.returncode == 0, result.stderr
     assert cli("analyze", tmp_path / "corrected" / "trace.bin").output.startswith("No findings")
+
+
+def test_the_readme_shows_the_drift_of_its_page():
+    assert blocks(ROOT / "README.md", "text")[1:] == blocks(DOCS / "kinds" / "replica_drift.md", "text")
