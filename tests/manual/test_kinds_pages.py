@@ -37,4 +37,4 @@ def test_page(kind, tmp_path, monkeypatch):
 
 
 def test_the_readme_shows_the_drift_of_its_page():
-    assert blocks(ROOT / "README.md", "text")[1:] == blocks(DOCS / "kinds" / "replica_drift.md", "text")
+    assert_shows(blocks(ROOT / "README.md", "text")[1], *blocks(DOCS / "kinds" / "replica_drift.md", "text"))
