@@ -1,4 +1,4 @@
-"""Which findings a team accepts: `[tool.vprof]` in its pyproject.toml, joined with the caller's options."""
+"""A team's settings: `[tool.vprof]` in its pyproject.toml, joined with the caller's options."""
 
 import os
 import re
@@ -8,8 +8,11 @@ from functools import lru_cache
 from itertools import accumulate, chain
 from numbers import Real
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch_vprof.sizes import DEFAULT_MAX_BYTES, checked_max_bytes, parse_size
+
+_KEYS = ("ignore", "tolerance", "strict", "audit", "max-bytes")
 # The parser recurses at each level, and takes quadratic time over the parts of a key.
 _MOST_BYTES = 1 << 20
 _DEEPEST = 64
@@ -35,12 +38,35 @@ class Accepted(NamedTuple):
         )
 
 
-def of_project(folder: str | os.PathLike[str] = ".") -> Accepted:
+class Project(NamedTuple):
+    accepted: Accepted = Accepted()
+    strict: bool = False
+    audit: bool | None = None
+    max_bytes: int = DEFAULT_MAX_BYTES
+
+    def recording_options(
+        self,
+        ignore: str | Iterable[str] = (),
+        tolerance: float | None = None,
+        strict: bool | None = None,
+        audit: bool | None = None,
+        max_bytes: int | None = None,
+    ) -> dict[str, Any]:
+        """By the names of a recording's settings. An option that is None is left to the project."""
+        return {
+            **self.accepted.with_options(ignore, tolerance)._asdict(),
+            "strict": self.strict if strict is None else bool(strict),
+            "audit": self.audit if audit is None else bool(audit),
+            "max_bytes": self.max_bytes if max_bytes is None else max_bytes,
+        }
+
+
+def of_project(folder: str | os.PathLike[str] = ".") -> Project:
     """Read the nearest pyproject.toml that has the table, in this folder or above it, as ruff does."""
     try:
         start = Path(folder).absolute()
     except OSError:  # the working folder has been deleted
-        return Accepted()
+        return Project()
     for parent in (start, *start.parents):
         file = os.path.join(parent, "pyproject.toml")
         try:
@@ -50,11 +76,11 @@ def of_project(folder: str | os.PathLike[str] = ".") -> Accepted:
                         return found
         except OSError as error:
             raise ConfigError(f"{file} cannot be read: {error.strerror or error}") from error
-    return Accepted()
+    return Project()
 
 
 @lru_cache(maxsize=16)  # a program may call record() at each step
-def _parse(file: str, data: bytes) -> Accepted | None:
+def _parse(file: str, data: bytes) -> Project | None:
     # A file that never names us is not ours to find fault with. UTF-16 has zeros between the letters.
     if b"vprof" not in data.replace(b"\0", b""):
         return None
@@ -84,13 +110,31 @@ def _parse(file: str, data: bytes) -> Accepted | None:
     table = tools["vprof"]
     if not isinstance(table, dict):
         raise ConfigError(f"{file}: tool.vprof must be one table, headed [tool.vprof]")
-    if unknown := [key for key in table if key not in Accepted._fields]:
-        known = " and ".join(Accepted._fields)
+    if unknown := [key for key in table if key not in _KEYS]:
+        known = f"{', '.join(_KEYS[:-1])} and {_KEYS[-1]}"
         raise ConfigError(f"{file}: [tool.vprof] has the unknown key {unknown[0]!r}; it takes {known}")
     try:
-        return Accepted().with_options(table.get("ignore", ()), table.get("tolerance"))
+        return Project(
+            Accepted().with_options(table.get("ignore", ()), table.get("tolerance")),
+            strict=bool(_switch(table, "strict")),
+            audit=_switch(table, "audit"),
+            max_bytes=_max_bytes(table.get("max-bytes", DEFAULT_MAX_BYTES)),
+        )
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{file}: in [tool.vprof], {error}") from None
+
+
+def _switch(table: dict[str, object], key: str) -> bool | None:
+    if (value := table.get(key)) is None or isinstance(value, bool):
+        return value
+    raise TypeError(f"{key} must be true or false, without quotes, not {value!r}")
+
+
+def _max_bytes(value: object) -> int:
+    try:
+        return checked_max_bytes(parse_size(str(value)))
+    except ValueError:
+        raise ValueError(f'max-bytes must be a size from "64K" to "64G", not {value!r}') from None
 
 
 def _depth(document: str) -> int:

@@ -1,22 +1,28 @@
-"""Record each phase of each test, and fail the phase in which a finding arose."""
+"""Record each phase of each test, with the processes that it starts, and fail one that has a finding."""
 
 import os
 import tempfile
-from collections.abc import Generator
-from itertools import count
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from os import listdir, remove  # a phase ends while its test's patches are still in place
+from typing import Any
 
 import pytest
 
 # First, so that under VPROF_RECORD the recorder does not start in the middle of its own import.
 import torch  # noqa: F401
 
-# Now, since a phase ends while its test's patches of files and imports are still in place.
-import torch_vprof.analysis.job.load  # noqa: F401
-from torch_vprof.config import Accepted, of_project
-from torch_vprof.recording import ending
+from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.merge import merge
+from torch_vprof.analysis.job.job import Member
+from torch_vprof.analysis.job.load import examine
+from torch_vprof.config import of_project
+from torch_vprof.recording import autostart, ending
 from torch_vprof.recording.build import library
 from torch_vprof.recording.recorder import RECORDER
-from torch_vprof.recording.settings import Settings
+from torch_vprof.recording.settings import RUN_VARIABLE, Settings
 from torch_vprof.recording.toolchain import BuildError
 from torch_vprof.reports.terminal.text import render_findings
 
@@ -25,15 +31,19 @@ _Phase = Generator[None, None, None]
 
 class TestRecorder:
     def __init__(self, config: pytest.Config) -> None:
-        self._ignore, self._tolerance = _accepted(config)
+        options = _options(config)
         try:
             library()
         except BuildError as error:
             # Tests that pass unrecorded would look like a clean result.
             raise pytest.UsageError(f"--vprof cannot record: {error}") from error
         self._folder = tempfile.TemporaryDirectory(prefix="vprof-pytest-")
-        self._numbers = count()
         config.add_cleanup(self._folder.cleanup)
+        # With a run id, a process that saves nothing makes no file.
+        self._settings = Settings(self._folder.name, run_id=uuid.uuid4().hex, temporary=True, **options)
+        self._environment = pytest.MonkeyPatch()
+        config.add_cleanup(self._environment.undo)
+        self._told: dict[object, int] = {}  # how often each finding of a trace had occurred
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Phase:
@@ -49,35 +59,57 @@ class TestRecorder:
 
     def _recorded(self, item: pytest.Item, phase: str) -> _Phase:
         if item.get_closest_marker("no_vprof"):
+            self._environment.delenv(RUN_VARIABLE, raising=False)
             yield
             return
-        # With a run id, a phase that saves nothing makes no file.
-        path = os.path.join(self._folder.name, f"{next(self._numbers)}.bin")
-        settings = Settings(path, run_id="pytest", ignore=self._ignore, tolerance=self._tolerance)
+        # Not earlier, or xdist's workers would inherit it. It stays between phases, where taking it back
+        # would undo what a fixture has made of PYTHONPATH.
+        for name, value in autostart.variables(self._settings).items():
+            if os.environ.get(name) != value:
+                self._environment.setenv(name, value)
+        settings = replace(self._settings)
         RECORDER.start(settings)
         try:
             yield
         except BaseException as error:
             ending.note_error(error)
-            if findings := _findings(settings):
+            if findings := self._finish(settings):
                 item.add_report_section(phase, "vprof", findings)
             raise
-        if findings := _findings(settings):
+        if findings := self._finish(settings):
             pytest.fail(f"torch_vprof has a finding:\n\n{findings}", pytrace=False)
 
+    def _finish(self, settings: Settings) -> str:
+        RECORDER.finish(settings, wait=True, stop=True)
+        names = []
+        with suppress(OSError):
+            names = sorted(listdir(settings.path))
+        paths = [os.path.join(settings.path, name) for name in names]
+        return render_findings(merge(each for path in paths for each in self._new_findings(path))).strip()
 
-def _accepted(config: pytest.Config) -> Accepted:
+    def _new_findings(self, path: str) -> Iterator[Finding]:
+        """A process may outlive the test that started it, as a fixture's pool does. Its trace then stays."""
+        member = examine(path, self._settings.ignore, False, self._settings.tolerance)
+        if not isinstance(member, Member):  # its process has only just made the file
+            return
+        trace = member.trace
+        for finding in member.findings:
+            key = trace.identity.pid, trace.start, finding.key  # the file is renamed when its rank is known
+            if finding.count > self._told.get(key, 0):
+                self._told[key] = finding.count
+                yield finding
+        if trace.status != "running" and trace.identity.pid is not None:
+            with suppress(OSError):
+                remove(path)
+
+
+def _options(config: pytest.Config) -> dict[str, Any]:
     # Tests that are run from outside their project still get its settings.
     here, root = config.invocation_params.dir, config.rootpath
+    ignore, tolerance = config.getoption("--vprof-ignore"), config.getoption("--vprof-tolerance")
     try:
         project = of_project(here if here.is_relative_to(root) else root)
-        return project.with_options(config.getoption("--vprof-ignore"), config.getoption("--vprof-tolerance"))
+        # A finding fails its test in any case, and a test that goes on can show more than one.
+        return project.recording_options(ignore, tolerance, strict=False)
     except ValueError as error:
         raise pytest.UsageError(f"--vprof: {error}") from error
-
-
-def _findings(settings: Settings) -> str:
-    if (job := ending.finish(settings, wait=True, stop=True)) is None:
-        return ""
-    os.remove(job.traces[0].path)
-    return render_findings(job.findings).strip()

@@ -99,6 +99,7 @@ RECOMPUTATION_ERRORS = tuple(
         "have different metadata",
         "A different number of tensors was saved",
         "trying to save more tensors",
+        "An error happened while unpacking tensors",  # with debug=True, in place of each of the others
     )
 )
 

@@ -69,6 +69,25 @@ def test_record_and_analyze_add_their_options_to_the_projects(project, caplog):
     assert functions(from_command("--tolerance", "1")) == []  # the doubling is of relative size 1 exactly
 
 
+@pytest.mark.parametrize("size", ['"1M"', "1_048_576"])
+def test_the_table_sets_how_to_record_unless_an_option_does(size, project):
+    (project / "pyproject.toml").write_text(f"[tool.vprof]\nstrict = true\naudit = false\nmax-bytes = {size}")
+    wrong = runpy.run_path(script(project, PROGRAM))["wrong"]
+    with pytest.raises(torch_vprof.FindingError), torch_vprof.record("table.bin") as recording:
+        wrong()
+    assert list(recording.report().ranks.audited_steps) == [0]
+    with torch_vprof.record("options.bin", strict=False, audit=True) as recording:
+        wrong()
+    assert list(recording.report().ranks.audited_steps) == [1]
+
+    def of_run(*flags):
+        run = json.loads(vprof(project, "run", *flags, "printenv", "VPROF_RUN").stdout)
+        return run["strict"], run["audit"], run["max_bytes"]
+
+    assert of_run() == (True, False, 1 << 20)
+    assert of_run("--no-strict", "--audit", "--max-bytes=2M") == (False, True, 2 << 20)
+
+
 def test_the_tolerance_never_hides_an_error_or_a_change_of_unknown_size(tmp_path):
     with torch_vprof.record(tmp_path / "trace.bin", tolerance=1e30) as recording:
         result = torch.zeros(4, requires_grad=True).exp()
@@ -89,13 +108,21 @@ def test_the_tolerance_never_hides_an_error_or_a_change_of_unknown_size(tmp_path
 )
 def test_the_table_reads_the_same_however_it_is_saved(text, tmp_path):
     (tmp_path / "pyproject.toml").write_bytes(text.encode())
-    assert config.of_project(tmp_path) == (("stale",), 1e-6)
+    assert config.of_project(tmp_path).accepted == (("stale",), 1e-6)
 
 
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"[tool.vprof]\ntolerence = 1", "unknown key 'tolerence'; it takes ignore and tolerance"),
+        (
+            b"[tool.vprof]\ntolerence = 1",
+            "unknown key 'tolerence'; it takes ignore, tolerance, strict, audit and",
+        ),
+        (b"[tool.vprof]\nmax_bytes = 1", "and max-bytes"),
+        (b"[tool.vprof]\nstrict = 'false'", "strict must be true or false, without quotes, not 'false'"),
+        (b"[tool.vprof]\naudit = 0", "audit must be true or false"),
+        (b"[tool.vprof]\nmax-bytes = 64", 'max-bytes must be a size from "64K" to "64G", not 64'),
+        (b"[tool.vprof]\nmax-bytes = '1,5G'", "not '1,5G'"),
         (b"[tool.vprof]\ntolerance = '1e-6'", "tolerance must be a number, such as 1e-6, not '1e-6'"),
         (b"[tool.vprof]\ntolerance = true", "not True"),
         (b"[tool.vprof]\ntolerance = -1", "0 or more"),
@@ -121,7 +148,7 @@ def test_a_bad_table_is_named_and_stops_commands_but_not_training(data, words, p
 
 def test_a_broken_file_that_never_names_us_is_passed_over(project):
     (project / "pyproject.toml").write_text("[project")
-    assert config.of_project() == (("stale",), 1e-6)
+    assert config.of_project().accepted == (("stale",), 1e-6)
 
 
 def test_bad_options_are_refused():
@@ -136,6 +163,9 @@ def test_a_strict_run_raises_and_fails_even_where_a_shell_drops_the_status(proje
     result = vprof(project, "run", "--strict", "sh", "-c", f"{shlex.quote(sys.executable)} train.py; true")
     assert result.returncode == 1 and "torch_vprof.FindingError" in result.stderr
     assert "2 findings suppressed" in result.stderr and "data.add_" not in result.stderr
+    told = " ".join(result.stderr.split())
+    assert told.count("result.data.mul_(2)") == 1 and "torch_vprof: silent" not in told
+    assert "which a strict recording raises" in told and "does not explain" not in told
 
 
 def test_a_strict_run_passes_only_if_it_has_recorded(project):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import torch_vprof
 from support import warm
 from support.processes import analyze_json, script, torchrun, vprof
 
@@ -99,3 +100,22 @@ def test_alone(ending, files, tmp_path):
     script(tmp_path, f"import torch\n{ending}")
     warm.vprof_run(tmp_path, "train.py")
     assert len(list(tmp_path.glob("*.bin"))) == files
+
+
+def test_an_error_that_left_record_is_kept_by_a_fork_that_exits_abruptly(tmp_path):
+    program = """
+        import os, torch, torch_vprof
+        if not os.fork():
+            try:
+                with torch_vprof.record("traces"):
+                    torch.ones(2, requires_grad=True).exp().sum().backward()
+                    raise ValueError("a secret")
+            finally:
+                os._exit(1)
+        os.wait()
+    """
+    warm.python(tmp_path, path := script(tmp_path, program))
+    report = torch_vprof.analyze(tmp_path / "traces")
+    (rank,) = report.to_dict()["ranks"]
+    assert (rank["error"], rank["escaped"]) == (None, f"ValueError at {path}:6 in <module>")
+    assert "in <module> left `record()`" in " ".join(str(report).split())

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from support import warm
 from support.processes import run, script
 
 TESTS = """
@@ -62,6 +63,51 @@ def test_exactly_the_tests_with_a_finding_fail(options, tmp_path):
     }
     assert "4 passed" in result.stdout and "torch_vprof:" not in result.stderr
     assert "result.data.add_(1)" in result.stdout and "Captured vprof call" in result.stdout
+    assert "vprof analyze" not in result.stdout  # the traces are gone by now
+
+
+def test_the_processes_of_a_test_are_recorded(tmp_path):
+    source = """
+        import multiprocessing, os, pytest, torch
+
+        def train(change):
+            result = torch.ones(3, requires_grad=True).exp()
+            result.data.add_(change)
+            result.sum().backward()
+
+        def rank(index):
+            store = torch.distributed.HashStore()
+            torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+            torch.distributed.all_reduce(torch.ones(1))
+            train(1)
+
+        @pytest.fixture(scope="module")
+        def pool():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                yield pool
+
+        def test_forked():
+            torch.multiprocessing.start_processes(rank, start_method="fork")
+
+        def test_spawned(pool):
+            pool.apply(train, [1])
+
+        def test_healthy_in_the_same_process(pool):
+            pool.apply(train, [0])
+
+        def test_spawned_again(pool):
+            pool.apply(train, [1])
+
+        @pytest.mark.no_vprof
+        def test_opted_out():
+            assert "VPROF_RUN" not in os.environ
+    """
+    script(tmp_path, source, "test_it.py")
+    main = script(tmp_path, "import pytest\nif __name__ == '__main__': pytest.main()")
+    result = warm.python(tmp_path, main, *PYTEST[3:], "--vprof", "test_it.py")
+    failed = re.findall(r"^(?:FAILED|ERROR) test_it.py::test_(\w+)", result.stdout, re.MULTILINE)
+    assert failed == ["forked", "spawned", "spawned_again"], result.stdout
+    assert result.stdout.count("result.data.add_(change)") >= 3 and "vprof analyze" not in result.stdout
 
 
 def test_without_the_flag_nothing_heavy_is_imported(tmp_path):

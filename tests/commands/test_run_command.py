@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.processes import VPROF, analyze_json, run, script, vprof
-from torch_vprof.recording.settings import parse_size
+from torch_vprof.sizes import parse_size
 
 FAULTY = "import torch\ny = torch.ones(3, requires_grad=True).exp()\ny.data.add_(1)\ny.sum().backward()\n"
 

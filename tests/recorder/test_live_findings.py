@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import runpy
 import sys
 import threading
 import weakref
@@ -96,7 +97,32 @@ def test_a_tolerated_change_is_reported_when_it_outgrows_the_tolerance(record, c
             with pytest.raises(FindingError) if change == 0.1 else nullcontext() as caught:
                 spoiled(change).backward()
     assert caught.value.findings[0]["values"]["relative"] == pytest.approx(0.1)
-    assert (len(caplog.records), only_finding(recording)["count"]) == (1, 5)
+    assert (caplog.records, only_finding(recording)["count"]) == ([], 5)  # the error has told of it
+
+
+@pytest.mark.parametrize("name_length", [5, 400])
+def test_a_warning_is_short_and_keeps_its_lines_and_its_command(name_length, record, tmp_path, caplog):
+    (folder := tmp_path / ("deep" * 50)).mkdir()
+    source = f"""
+        import torch
+        model = torch.nn.Sequential()
+        model.add_module("n" * {name_length}, layer := torch.nn.PReLU())
+        loss = model(-torch.ones(2, requires_grad=True)).sum()
+        layer.weight.data.mul_(2)
+        loss.backward()
+    """
+    with record():
+        runpy.run_path(script(folder, source))
+    (line,) = caplog.messages
+    assert len(line) <= 400 and "(saved train.py:4, written train.py:5; gradient" in line
+    assert line.endswith(f"). Run: vprof analyze {tmp_path / 'trace.bin'}")
+
+
+def test_a_checkpoints_error_gets_its_note_also_with_debug_on(record):
+    sizes, x = iter([2, 3]), torch.ones(4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="debug=True") as caught, record():
+        checkpoint(lambda: x[: next(sizes)].sin(), use_reentrant=False, debug=True).sum().backward()
+    assert "recompute_mismatch" in caught.value.__notes__[0]
 
 
 def test_strict_raises_at_each_occurrence_and_only_there(record, caplog):

@@ -1,5 +1,6 @@
 """Errors and wrong results from a write that is no write to a save. Each first advice is followed."""
 
+import json
 import runpy
 
 import pytest
@@ -7,8 +8,11 @@ import torch
 
 import torch_vprof
 from support.inprocess import load_sound, source
+from torch_vprof.reports.data import perfetto
+from torch_vprof.reports.data.findings_json import finding_to_dict
 from torch_vprof.reports.prose.errors import is_unexplained
 from torch_vprof.reports.prose.kinds import advise, facts, headline
+from torch_vprof.reports.prose.life import life
 
 START = """\
 import torch
@@ -185,6 +189,34 @@ def test_both_lines_are_named_and_the_advice_cures(tmp_path, program, expected, 
     assert words in advise(finding) and old in program
     job, error = run(tmp_path, program.replace(old, new), "followed")
     assert (error, job.findings, job.traces[0].blind_spots) == (None, (), ())
+
+
+TIMELINES = {
+    "base of a chunk": {"view made": "h.chunk", "base written": "h.add_", "use refused": "a * b"},
+    "decorated": {"made under inference_mode": "make()", "write refused": "table += 1"},
+    "shifted input": {"write refused": "x[1:] ="},
+    "selective checkpoint": {"kept": "x @ w", "written": "y += 1", "needed to recompute": "backward"},
+    "stale cast after net.weight[0] = 0": {"written": "net.weight[0]", "old copy used": "second ="},
+    "a key by shape": {"packed": "cos()", "unpacked with other values": "backward"},
+    "a lent buffer in the next layer": {"forward": "Product.apply", ".grad overwritten": "out=buffer"},
+}
+
+
+@pytest.mark.parametrize(("name", "story"), TIMELINES.items(), ids=TIMELINES)
+def test_the_timeline_tells_the_headlines_story_in_order_of_time(tmp_path, name, story):
+    job, _ = run(tmp_path, PROGRAMS[name][0])
+    (finding,) = job.findings
+    stages = life(finding.example)
+    assert [stage.label for stage in stages] == list(story)
+    assert all(story[stage.label] in source(stage.location) for stage in stages)
+    times = [stage.moment.time for stage in stages if stage.moment.time is not None]
+    assert times == sorted(times)
+    arrows = "".join(
+        event["ph"] for event in json.loads(perfetto.render(job))["traceEvents"] if "id" in event
+    )
+    assert arrows == {1: "", 2: "sf", 3: "stf"}[len(stages)]
+    use = finding_to_dict(finding)["use"]
+    assert use["stack"][-1]["line"] == 11 if "use refused" in story else use is None
 
 
 TRAIN = (

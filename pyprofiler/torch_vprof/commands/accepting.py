@@ -24,9 +24,16 @@ def accept_options(command: Command) -> Command:
     return ignore(tolerance(command))
 
 
+def project() -> config.Project:
+    try:
+        return config.of_project()
+    except config.ConfigError as error:
+        raise Failure(str(error)) from error
+
+
 def accepted(ignore: tuple[str, ...], tolerance: float | None) -> config.Accepted:
     """Join the flags with the project's own settings."""
     try:
-        return config.of_project().with_options(ignore, tolerance)
+        return project().accepted.with_options(ignore, tolerance)
     except ValueError as error:
         raise Failure(str(error)) from error

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from torch_vprof.commands.accepting import accept_options, accepted
+from torch_vprof.commands.accepting import accept_options, accepted, project
 from torch_vprof.commands.reading import Failure, emit, to_stdout
 from torch_vprof.commands.run import recording_environment, resolved
 from torch_vprof.recording.settings import Settings
@@ -37,7 +37,9 @@ _REAL_WRITES = "with --allow-writes, each run changes the real files."
 @click.option("--unsafe-fixes", is_flag=True, help="Also take patches that could change what no run reached.")
 @click.option("--allow-writes", is_flag=True, help="Let the command write to the real files, in every run.")
 @click.option(
-    "--audit/--no-audit", default=True, help="Compare samples of the saves.  [default: on every device]"
+    "--audit/--no-audit",
+    default=None,
+    help="Compare samples of the saves.  [default: from [tool.vprof], or on every device]",
 )
 @click.option(
     "--steps",
@@ -52,7 +54,7 @@ def fix(
     apply: bool,
     unsafe_fixes: bool,
     allow_writes: bool,
-    audit: bool,
+    audit: bool | None,
     steps: int | None,
     ignore: tuple[str, ...],
     tolerance: float | None,
@@ -68,6 +70,8 @@ def fix(
     from torch_vprof.verifying.search import find_patches
 
     ignore, tolerance = accepted(ignore, tolerance)
+    defaults = project()
+    audit = defaults.audit is not False if audit is None else audit
     if output is not None and not to_stdout(output):
         _check_output(output)
     words = resolved(list(command))
@@ -81,7 +85,9 @@ def fix(
             folder = Path(name).resolve()
             supervision = supervise(words, folder, allow_writes)
             click.echo(_NOTICE.format(_REAL_WRITES if allow_writes else _CONFINED), err=True)
-            settings = Settings(str(folder / "traces"), audit=audit, ignore=ignore, tolerance=tolerance)
+            settings = Settings(
+                str(folder / "traces"), defaults.max_bytes, audit=audit, ignore=ignore, tolerance=tolerance
+            )
             runnable = Command(words, recording_environment, folder, supervision, settings)
             result = find_patches(runnable, _progress, steps, unsafe_fixes)
         _report(result, output)

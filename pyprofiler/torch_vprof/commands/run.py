@@ -6,15 +6,15 @@ import shutil
 import sys
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from torch_vprof.commands.accepting import accept_options, accepted
-from torch_vprof.config import Accepted
-from torch_vprof.recording import bootstrap, stdio
-from torch_vprof.recording.settings import RUN_VARIABLE, Settings, checked_settings, parse_size
+from torch_vprof.commands.accepting import accept_options, project
+from torch_vprof.config import Project
+from torch_vprof.recording import autostart, stdio
+from torch_vprof.recording.settings import Settings, checked_settings
+from torch_vprof.sizes import parse_size
 
 if TYPE_CHECKING:
     from torch_vprof.analysis.job.job import Job
@@ -28,19 +28,22 @@ if TYPE_CHECKING:
     metavar="PATH",
     help="A .bin file or a folder.  [default: trace.bin]",
 )
-@click.option("--max-bytes", default="64M", metavar="SIZE", help="Limit for each trace.  [default: 64M]")
+@click.option(
+    "--max-bytes", metavar="SIZE", help="Limit for each trace.  [default: from [tool.vprof], or 64M]"
+)
 @click.option("--nan", is_flag=True, help="Also find the first backward node that returns a NaN.")
 @click.option("--deep", is_flag=True, help="Fingerprint every save, to catch numpy and raw kernels.")
 @click.option(
     "--audit/--no-audit",
     default=None,
-    help="Compare samples of the saves on some steps.  [default: on the CPU only]",
+    help="Compare samples of the saves on some steps.  [default: from [tool.vprof], or on the CPU only]",
 )
 @click.option("--repair", is_flag=True, help="Give backward the values that were saved, and train on.")
 @click.option(
-    "--strict",
-    is_flag=True,
-    help="Raise at a finding that PyTorch let pass, and fail if nothing was recorded.",
+    "--strict/--no-strict",
+    default=None,
+    help="Raise at a finding that PyTorch let pass, and fail if nothing was recorded.  "
+    "[default: from [tool.vprof], or off]",
 )
 @accept_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
@@ -50,21 +53,24 @@ def run(command: tuple[str, ...], **options: Any) -> None:
     COMMAND is train.py, python ..., torchrun ..., accelerate launch ... or any other. Exits as it did.
     With --strict, a 0 becomes 1 after a finding that PyTorch let pass, and 2 if one may have gone unrecorded.
     """
-    _record(command, settings_of(accepted((), None), **options), options["output"])
+    _record(command, settings_of(project(), **options), options["output"])
 
 
 def settings_of(
-    project: Accepted,
+    defaults: Project,
     output: str,
-    max_bytes: str,
+    max_bytes: str | None,
+    strict: bool | None,
+    audit: bool | None,
     ignore: tuple[str, ...],
     tolerance: float | None,
     **flags: Any,
 ) -> Settings:
     """The options of `vprof run`, whose flags have the names of the settings."""
     try:
-        flags |= project.with_options(ignore, tolerance)._asdict()
-        return checked_settings(output, parse_size(max_bytes), run_id=uuid.uuid4().hex, **flags)
+        size = None if max_bytes is None else parse_size(max_bytes)
+        flags |= defaults.recording_options(ignore, tolerance, strict, audit, size)
+        return checked_settings(output, run_id=uuid.uuid4().hex, **flags)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
 
@@ -97,8 +103,7 @@ def _record(command: tuple[str, ...], settings: Settings, output: str) -> None:
 
 
 def recording_environment(settings: Settings) -> dict[str, str]:
-    search = [str(Path(bootstrap.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**os.environ, RUN_VARIABLE: settings.encode(), "PYTHONPATH": os.pathsep.join(search)}
+    return {**os.environ, **autostart.variables(settings)}
 
 
 def resolved(command: list[str]) -> list[str]:

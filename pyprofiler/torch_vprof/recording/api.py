@@ -16,7 +16,7 @@ from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import shielded
 from torch_vprof.recording.project import project_settings
 from torch_vprof.recording.recorder import PATIENCE_SECONDS, RECORDER
-from torch_vprof.recording.settings import DEFAULT_MAX_BYTES, OnFinding, Settings, checked_settings
+from torch_vprof.recording.settings import OnFinding, Settings, checked_settings
 from torch_vprof.trace.locate import find_traces
 from torch_vprof.trace.model import TraceError
 
@@ -30,12 +30,12 @@ _R = TypeVar("_R")
 def record(
     path: str | os.PathLike[str] = "trace.bin",
     *,
-    max_bytes: int = DEFAULT_MAX_BYTES,
+    max_bytes: int | None = None,
     nan: bool = False,
     deep: bool = False,
     audit: bool | None = None,
     repair: bool = False,
-    strict: bool = False,
+    strict: bool | None = None,
     on_finding: OnFinding | None = None,
     ignore: str | Iterable[str] = (),
     tolerance: float | None = None,
@@ -50,22 +50,14 @@ def record(
 
     When a backward pass ends, each new finding goes to `on_finding` as a dict. One that PyTorch let pass is
     logged, and with `strict` backward raises `FindingError`. `ignore` and `tolerance` suppress findings
-    as in `analyze()`.
+    as in `analyze()`. `max_bytes`, `audit` and `strict` default to what [tool.vprof] in pyproject.toml says,
+    or else to 64 MiB, the CPU only and False.
     """
     if on_finding is not None and not callable(on_finding):
         raise TypeError(f"on_finding must be a function of one finding, not {type(on_finding).__name__}")
-    accepted = project_settings().with_options(ignore, tolerance)
+    options = project_settings().recording_options(ignore, tolerance, strict, audit, max_bytes)
     settings = checked_settings(
-        path,
-        max_bytes,
-        nan=bool(nan),
-        deep=bool(deep),
-        audit=None if audit is None else bool(audit),
-        repair=bool(repair),
-        strict=bool(strict),
-        ignore=accepted.ignore,
-        tolerance=accepted.tolerance,
-        on_finding=on_finding,
+        path, nan=bool(nan), deep=bool(deep), repair=bool(repair), on_finding=on_finding, **options
     )
     with shielded():
         if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
@@ -126,6 +118,8 @@ class Recording:
     ) -> None:
         ending.note_error(error)
         since = self._entered[-1][1] if self._entered else 0
+        if error is not None:
+            ending.note_escape(error, self._settings)
         if self._entered:
             # After an error a device may hang in a collective, so nothing waits for it then.
             self._leave(wait=error is None)

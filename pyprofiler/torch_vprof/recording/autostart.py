@@ -1,12 +1,27 @@
 """Start recording as soon as a process has imported torch. One that never does is not slowed."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_vprof.recording.trial.protocol import Plan
+
+if TYPE_CHECKING:
+    from torch_vprof.recording.settings import Settings
+
+
+def variables(settings: "Settings") -> dict[str, str]:
+    """What to add to the environment so that each Python process that inherits it calls `arm`."""
+    from torch_vprof.recording.settings import RUN_VARIABLE
+
+    ours = os.path.join(os.path.dirname(__file__), "bootstrap")
+    search = os.environ.get("PYTHONPATH", "")
+    if search.split(os.pathsep)[0] != ours:
+        search = os.pathsep.join(filter(None, [ours, search]))
+    return {RUN_VARIABLE: settings.encode(), "PYTHONPATH": search}
 
 
 def arm() -> None:

@@ -4,11 +4,12 @@ The recorder first hears of the error, if there is one. Then its diagnosis is at
 exception, or the trace is completed and its findings go to the caller, who knows where to show them.
 """
 
+import multiprocessing
 import sys
 
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.recording.output import Output
-from torch_vprof.recording.own_errors import warn
+from torch_vprof.recording.own_errors import shielded, warn
 from torch_vprof.recording.process_text import described
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
@@ -21,6 +22,14 @@ def note_error(error: BaseException | None) -> None:
     """Call this before the recording stops, with the error that has ended its block, cell or test."""
     if error is not None:
         RECORDER.note_uncaught_error(described(type(error), error))
+
+
+@shielded()
+def note_escape(error: BaseException, settings: Settings) -> None:
+    """A child may leave through `os._exit`, or lose its error before we look, so this may be all we hear."""
+    is_child = RECORDER.is_forked or multiprocessing.parent_process() is not None
+    if is_child and isinstance(error, Exception) and (output := RECORDER.output(settings)):
+        output.note_escape(described(type(error), error, causes=0))
 
 
 def finish(settings: Settings, wait: bool, stop: bool) -> Job | None:

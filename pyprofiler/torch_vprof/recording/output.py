@@ -18,6 +18,9 @@ from torch_vprof.recording.settings import Settings, strongest_checks
 from torch_vprof.recording.watch import Watch
 from torch_vprof.trace.model import Identity
 
+# Each takes room in the trace, and a program may catch errors at each step.
+_MOST_ESCAPES = 4
+
 
 class Output:
     def __init__(self, trace: NativeTrace, settings: Settings) -> None:
@@ -29,6 +32,7 @@ class Output:
         self._file: tuple[str, os.stat_result] | None = None
         self._fd: int | None = None  # the C++ side owns it
         self._file_work = FileWork()
+        self._escapes = 0
         self._began = time.time_ns()
         self._lock = threading.RLock()
 
@@ -77,6 +81,14 @@ class Output:
             ):
                 return
         self.open(rank)
+
+    def note_escape(self, error: Error) -> None:
+        fields = error.for_trace()
+        escaped = " at ".join(filter(None, (fields["error"], fields["error_place"])))
+        self.open()
+        if self.identity is not None and self.identity.escaped != escaped and self._escapes < _MOST_ESCAPES:
+            self._escapes += 1
+            self._update(escaped=escaped)
 
     def note_checks(self, settings: Settings) -> None:
         checks = strongest_checks([self.settings, settings])

@@ -10,11 +10,11 @@ from torch_vprof.recording.own_errors import shielded, warn_once
 _SLOW_SECONDS = 0.05
 
 _files = FileWork()
-_latest: config.Accepted | None = None
+_latest: config.Project | None = None
 _next_look = 0.0
 
 
-def project_settings() -> config.Accepted:
+def project_settings() -> config.Project:
     """A slip in a shared file must not stop training. Without the file, more is reported, not less."""
     if time.monotonic() >= _next_look:
         with shielded():
@@ -27,12 +27,12 @@ def project_settings() -> config.Accepted:
                     warn_once(
                         f"pyproject.toml cannot be read: {error.strerror}. Recording goes on without it."
                     )
-    return _latest or config.Accepted()
+    return _latest or config.Project()
 
 
 def _look() -> None:
     global _latest, _next_look
-    began, found = time.monotonic(), config.Accepted()
+    began, found = time.monotonic(), config.Project()
     try:
         found = config.of_project()
     finally:

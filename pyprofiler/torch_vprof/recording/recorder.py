@@ -17,9 +17,10 @@ from torch_vprof.recording.identity import distributed_rank, is_data_loader_work
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import warn
 from torch_vprof.recording.process_text import Error, fatal_error, spawn_arguments
-from torch_vprof.recording.settings import Settings, parse_size, strongest_checks
+from torch_vprof.recording.settings import Settings, strongest_checks
 from torch_vprof.recording.source import remember_script
 from torch_vprof.recording.watch import Verdict
+from torch_vprof.sizes import parse_size
 
 # Each holds a descriptor. A program that records to ever new paths has its oldest finished.
 _MOST_OUTPUTS = 32
@@ -39,6 +40,7 @@ class Recorder(Callbacks):
         self._outputs: dict[str, Output] = {}
         self._active: list[Output] = []
         self._in_job_at_fork = False
+        self.is_forked = False
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
         multiprocessing.util.register_after_fork(self, Recorder._finish_with_worker)
         self._finish_with_worker()
@@ -140,7 +142,8 @@ class Recorder(Callbacks):
             if not records or output.identity is None:
                 continue
             others = [other.watch for other in active if other is not output]
-            for verdict in output.watch.judge(records, output.file or output.settings.path, output.identity):
+            file = None if output.settings.temporary else output.file or output.settings.path
+            for verdict in output.watch.judge(records, file, output.identity):
                 # Nested recordings all get the finding, but there is one log.
                 verdict.log &= not any(verdict.finding.key in other.logged for other in others)
                 verdicts.append(verdict)
@@ -231,6 +234,7 @@ class Recorder(Callbacks):
     def _after_fork(self) -> None:
         # The C++ side has dropped the files already.
         self._lock = threading.RLock()
+        self.is_forked = True
         self._inherited = [] if self._in_job_at_fork else [*self._inherited, *self._started]
         self._started, self._outputs, self._active = [], {}, []
         if self._native is not None:

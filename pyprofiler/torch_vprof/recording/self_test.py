@@ -15,8 +15,9 @@ import torch
 from torch_vprof.recording import native
 from torch_vprof.recording.callbacks import Callbacks
 from torch_vprof.recording.output import Output
-from torch_vprof.recording.settings import DEFAULT_MAX_BYTES, Settings
+from torch_vprof.recording.settings import Settings
 from torch_vprof.recording.toolchain import BuildError
+from torch_vprof.sizes import DEFAULT_MAX_BYTES
 from torch_vprof.trace.reader import read_trace
 
 _EVENT_KINDS = {1: "save", 2: "write", 3: "read", 4: "overwrite"}

@@ -20,7 +20,7 @@ class Verdict:
     """What is to be done about one finding that has just occurred."""
 
     finding: Finding
-    file: str
+    file: str | None  # None where the trace will be gone before anybody could open it
     log: bool = False
     fail: bool = False
     callbacks: list[OnFinding] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Watch:
                 self._trace.unmute_all()
                 self._muted_for |= options
 
-    def judge(self, records: Collection[int], file: str, identity: Identity) -> list[Verdict]:
+    def judge(self, records: Collection[int], file: str | None, identity: Identity) -> list[Verdict]:
         with self._lock:
             if not self._listeners:  # another thread has just stopped the recording
                 return []

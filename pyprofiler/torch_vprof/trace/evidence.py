@@ -46,6 +46,7 @@ def decode_identity(payload: bytes) -> Identity:
         command=optional(fields, "command", str),
         message=optional(fields, "message", str),
         error_place=optional(fields, "error_place", str),
+        escaped=optional(fields, "escaped", str),
     )
 
 

@@ -171,6 +171,7 @@ class Identity(_Plain):
     command: str | None = None
     message: str | None = None  # those words of the error's that are known to be PyTorch's
     error_place: str | None = None
+    escaped: str | None = None  # the type and place of an error that left `record()` in a child process
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,7 @@ def finding_to_dict(finding: Finding) -> dict[str, Any]:
             **_side(evidence.write, example.write),
         },
         "read": _side(evidence.read, example.read),
+        "use": _side(evidence.use, locate(evidence.use.stack)) if evidence.use else None,
         "values": {
             "state": values.state,
             "changed": values.changed,

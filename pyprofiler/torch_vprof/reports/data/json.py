@@ -79,6 +79,7 @@ def _member(member: Member) -> dict[str, Any]:
         "error": trace.identity.error,
         "message": trace.identity.message or None,
         "error_place": trace.identity.error_place,
+        "escaped": trace.identity.escaped,
         "restart": member.restart,
         "path": trace.path,
         "pid": trace.identity.pid,

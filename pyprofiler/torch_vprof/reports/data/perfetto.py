@@ -71,7 +71,8 @@ def _finding(finding: Finding, number: int, rank: int, track: int, offset: int) 
         name = f"{stage.label} {wording.file_and_line(frame) if frame else '(not seen)'}"
         yield {"ph": "X", "name": name, **where, "dur": duration / 1000, "args": _arguments(finding, stage)}
         phase = "f" if last else "t" if index else "s"
-        yield {"ph": phase, "name": f"finding {number}", "id": track, "bp": "e", **where}
+        if len(stages) > 1:  # an arrow needs two ends
+            yield {"ph": phase, "name": f"finding {number}", "id": track, "bp": "e", **where}
 
 
 def _starts(stages: list[Stage]) -> list[int]:

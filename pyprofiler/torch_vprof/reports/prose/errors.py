@@ -7,6 +7,8 @@ from torch_vprof.analysis.job.ranks import ended_by_signal, last_raised
 from torch_vprof.reports.prose.kinds import kinds_that_raise
 from torch_vprof.reports.prose.wording import name_ranks
 
+_STRICT_ERROR = "FindingError"
+
 
 def errors(job: Job) -> list[str]:
     """One line for each error. That of the first rank to fail leads, as the rest may be its echo."""
@@ -21,10 +23,24 @@ def errors(job: Job) -> list[str]:
     return [_describe(members, job) for members in alike.values()]
 
 
+def escapes(job: Job) -> dict[str, set[int]]:
+    """The errors that left `record()` in children that were not seen to end by an error, with their ranks."""
+    found: dict[str, set[int]] = {}
+    for member in job.members:
+        identity = member.trace.identity
+        if identity.escaped and not identity.error and member.trace.status != "running":
+            found.setdefault(identity.escaped, set()).add(member.rank)
+    return found
+
+
 def is_unexplained(member: Member) -> bool:
-    """Tell whether the process ended in an error that is not PyTorch's for one of its findings."""
+    """Tell whether the process ended in an error that was not raised for one of its findings."""
     trace = member.trace
     if trace.identity.error is None or ended_by_signal(trace):
+        return False
+    if trace.identity.error == _STRICT_ERROR and any(
+        finding.let_pass for finding in (*member.findings, *member.suppressed)
+    ):
         return False
     if trace.identity.message is None:  # an older release kept only the type
         return not last_raised(trace)
@@ -37,7 +53,7 @@ def _describe(members: list[Member], job: Job) -> str:
     identity = first.trace.identity
     text = f"{name_ranks(ranks)} ended with {identity.error}"
     if not is_unexplained(first):
-        return text
+        return text + ", which a strict recording raises at a finding" * (identity.error == _STRICT_ERROR)
     if identity.message:
         same = all(member.trace.identity.message == identity.message for member in members)
         whose = "" if same else f", on rank {first.rank}"

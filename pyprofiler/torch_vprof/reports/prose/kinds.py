@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example, compares_outputs
 from torch_vprof.analysis.findings.finding import Finding
+from torch_vprof.analysis.findings.locations import short_location
 from torch_vprof.analysis.fixes import mode_advice, refusal_advice
 from torch_vprof.analysis.fixes.backward_advice import advise_recompute_mismatch, advise_shared_gradient
 from torch_vprof.analysis.fixes.edits import Source
@@ -19,12 +20,32 @@ from torch_vprof.reports.prose.wording import file_and_line
 from torch_vprof.trace.model import Evidence
 
 
+class Life(NamedTuple):
+    """What a timeline calls the save, the write and the read; None where a finding has no such moment."""
+
+    saved: str | None
+    written: str | None
+    read: str | None = None
+    begins_with_write: bool = False
+
+
+def _always(saved: str, written: str | None, read: str | None) -> Callable[[Evidence], Life]:
+    return lambda evidence: Life(saved, written, read)
+
+
+def _life_of_a_save(evidence: Evidence) -> Life:
+    if evidence.cached:
+        return Life("kept", "written", "needed to recompute")
+    if evidence.unpacked:
+        return Life("packed", "written" if evidence.write.stack else None, "unpacked with other values")
+    return Life("saved", "written", "read")
+
+
 class FindingKind(NamedTuple):
     headline: Callable[[Evidence], str]
     sides: Callable[[Finding], list[sides.Side]]
     remedies: Remedies
-    # What a timeline calls the save, the write and the read; None where this kind has no such moment.
-    life: tuple[str, str | None, str | None] = ("saved", "written", "read")
+    life: Callable[[Evidence], Life] = _life_of_a_save
     note: Callable[[Finding], str] = lambda finding: ""
     # Parts of the errors that PyTorch raises for it. Such an error gets the finding attached.
     messages: tuple[str, ...] = ()
@@ -56,10 +77,14 @@ def _silent_headline(evidence: Evidence) -> str:
 
 def _shared_headline(evidence: Evidence) -> str:
     if evidence.lent:
-        return (
-            f"backward filled a buffer again that is also the .grad of {tensor.named(evidence) or 'a leaf'}"
-        )
+        return f"backward overwrote a buffer that is also the .grad of {tensor.named(evidence) or 'a leaf'}"
     return f"backward overwrote a gradient that {evidence.holder or 'autograd.grad'} had yet to use"
+
+
+def _shared_life(evidence: Evidence) -> Life:
+    if evidence.lent:
+        return Life("forward" if evidence.saved.stack else None, ".grad overwritten")
+    return Life("shared", "written", "yet to be used")
 
 
 def _silent_note(finding: Finding) -> str:
@@ -110,14 +135,27 @@ def _forbidden_headline(evidence: Evidence) -> str:
     if refusal_advice.is_from_backward_hook(evidence):
         what = "a view that a module's full backward hook made"
     if evidence.use:
-        return f"PyTorch refused {what}, after a write to {tensor.named(evidence) or 'its base'}"
+        return f"PyTorch refused to use {what}, after a write to {tensor.named(evidence) or 'its base'}"
     leaf = tensor.named(evidence) or "a leaf that requires grad"
     return f"PyTorch refused a write to {what.format(leaf)}"
 
 
+def _forbidden_life(evidence: Evidence) -> Life:
+    if evidence.use:
+        return Life("view made", "base written", "use refused")
+    has_origin = evidence.saved.stack or not refusal_advice.is_overlap(evidence)
+    return Life("made" if has_origin else None, "write refused")
+
+
 def _inference_headline(evidence: Evidence) -> str:
     action = {"save": "save", "write": "write to"}.get(evidence.refused or "", "require a gradient of")
-    return f"PyTorch refused to {action} {tensor.named(evidence) or 'a tensor'}, made under inference_mode"
+    subject = f"{name}, which" if (name := tensor.named(evidence)) else "a tensor that"
+    return f"PyTorch refused to {action} {subject} was made under inference_mode"
+
+
+def _inference_life(evidence: Evidence) -> Life:
+    action = evidence.refused if evidence.refused in ("save", "write") else "requires_grad"
+    return Life(f"{action} refused", "made under inference_mode", begins_with_write=True)
 
 
 def _ready_twice_headline(evidence: Evidence) -> str:
@@ -152,7 +190,7 @@ KINDS = {
         headline=_mismatch_headline,
         sides=sides.save_and_checkpoint,
         remedies=in_words(advise_recompute_mismatch),
-        life=("saved", None, "recomputed"),
+        life=_always("saved", None, "recomputed"),
         note=_mismatch_note,
         messages=tuple(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
     ),
@@ -160,35 +198,35 @@ KINDS = {
         headline=_shared_headline,
         sides=sides.source_and_write,
         remedies=in_words(advise_shared_gradient),
-        life=("shared", "written", "yet to be used"),
+        life=_shared_life,
         note=_silent_note,
     ),
     "freed_graph": FindingKind(
         headline=lambda evidence: "backward needed a graph that an earlier backward had freed",
         sides=sides.save_and_two_backwards,
         remedies=in_words(advise_freed_graph),
-        life=("saved", "freed", "needed again"),
+        life=_always("saved", "freed", "needed again"),
         messages=(torch_facts.FREED_GRAPH_ERROR,),
     ),
     "reentrant_checkpoint": FindingKind(
         headline=_reentrant_headline,
         sides=sides.checkpoint_and_backward,
         remedies=reentrant_remedies,
-        life=("checkpoint", None, "backward"),
+        life=_always("checkpoint", None, "backward"),
         messages=(torch_facts.REENTRANT_GRAD_ERROR, torch_facts.READY_TWICE_ERROR.text),
     ),
     "ready_twice": FindingKind(
         headline=_ready_twice_headline,
         sides=sides.two_backwards,
         remedies=in_words(refusal_advice.advise_ready_twice),
-        life=("backward", None, "backward again"),
+        life=_always("backward", None, "backward again"),
         messages=(torch_facts.READY_TWICE_ERROR.text,),
     ),
     "forbidden_write": FindingKind(
         headline=_forbidden_headline,
         sides=sides.origin_and_write,
         remedies=refusal_advice.refusal_remedies,
-        life=("made", "write refused", None),
+        life=_forbidden_life,
         messages=(
             torch_facts.LEAF_WRITE_ERROR,
             torch_facts.VIEW_WRITE_ERROR,
@@ -200,7 +238,7 @@ KINDS = {
         headline=_inference_headline,
         sides=sides.refusal_and_mode,
         remedies=in_words(mode_advice.advise_inference_tensor),
-        life=("refused", None, None),
+        life=_inference_life,
         messages=tuple(phrase.text for phrase in torch_facts.INFERENCE_ERRORS),
     ),
     "stale_cast": FindingKind(
@@ -209,7 +247,7 @@ KINDS = {
         ),
         sides=sides.use_and_write,
         remedies=in_words(mode_advice.advise_stale_cast),
-        life=("old copy used", "written", None),
+        life=lambda evidence: Life("old copy used", "written", begins_with_write=True),
     ),
     "freed_storage": FindingKind(
         headline=lambda evidence: (
@@ -217,7 +255,7 @@ KINDS = {
         ),
         sides=sides.save_and_freeing,
         remedies=in_words(refusal_advice.advise_freed_storage),
-        life=("saved", "freed", "read"),
+        life=_always("saved", "freed", "read"),
         note=lambda finding: "" if finding.raised else _UNCHECKED_READ,
         messages=tuple(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
     ),
@@ -225,7 +263,7 @@ KINDS = {
         headline=lambda evidence: f"{evidence.node or 'a backward node'} returned the first NaN",
         sides=sides.forward_and_backward,
         remedies=in_words(advise_nan),
-        life=("forward", None, "backward"),
+        life=_always("forward", None, "backward"),
     ),
 }
 _FROM_A_NEWER_RELEASE = FindingKind(
@@ -253,10 +291,11 @@ def sides_of(finding: Finding) -> list[sides.Side]:
     return kind_of(finding.example).sides(finding)
 
 
-def places(finding: Finding) -> str:
+def places(finding: Finding, folders: bool = True) -> str:
     """`saved train.py:8, written train.py:9`."""
+    name = file_and_line if folders else short_location
     return ", ".join(
-        f"{side.label} {file_and_line(frame) if (frame := side.location.shown) else 'not seen'}"
+        f"{side.label} {name(frame) if (frame := side.location.shown) else 'not seen'}"
         for side in sides_of(finding)
     )
 

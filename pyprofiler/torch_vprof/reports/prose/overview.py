@@ -12,7 +12,7 @@ from torch_vprof.analysis.job.fates import fates
 from torch_vprof.analysis.job.job import Job, Member, OtherRun
 from torch_vprof.analysis.job.ranks import idle_ranks, last_raised, workers
 from torch_vprof.reports.prose import checked, kinds, repair
-from torch_vprof.reports.prose.errors import errors, is_unexplained
+from torch_vprof.reports.prose.errors import errors, escapes, is_unexplained
 from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural, scope, utc
 from torch_vprof.trace.model import Frame, Status
 
@@ -85,6 +85,7 @@ def doubts(job: Job) -> list[tuple[set[int], str]]:
         (set(job.whole.ranks) - set(job.ranks), "This page leaves out {}."),
         (set(idle_ranks(job.members)), "Nothing was checked on {}."),
         (fated("failed", "failed first"), "An error ended {}."),
+        (set().union(*escapes(job).values()), "An error left the recording on {}."),
         (fated("killed"), "A signal ended {}."),
         (_ranks_that_are("interrupted", job) - fated("failed", "failed first"), f"On {{}}, {_CUT_OFF}."),
         (
@@ -177,6 +178,10 @@ def _endings(job: Job) -> Iterator[tuple[str, str]]:
     if job.outlier_ranks:
         yield "outliers", f"{name_ranks(job.outlier_ranks)}: findings differ from those of most ranks"
     yield from _some("error", errors(job))
+    doubt = "left `record()`. Whether the program caught it is unknown."
+    yield from _some(
+        "error", [f"{name_ranks(ranks)}: {error} {doubt}" for error, ranks in escapes(job).items()]
+    )
     with_error = {member.rank for member in job.members if member.trace.identity.error}
     rest = {rank: fate for rank, fate in fates(job).items() if rank not in with_error}
     interrupted, killed = _ranks_that_are("interrupted", job), set(job.killed_ranks) - with_error

@@ -29,7 +29,7 @@ def save_and_write(finding: Finding, versions: bool = False) -> list[Side]:
 def source_and_write(finding: Finding) -> list[Side]:
     node = finding.example.evidence.node
     if finding.example.evidence.lent:
-        return [_side("forward", finding.saved, f"{node} made the write")] * bool(
+        return [_side("forward", finding.saved, f"whose {node or 'backward'} made the write")] * bool(
             finding.saved.stack
         ) + _writer(finding)
     source = f"{node} gave it to both branches" if node else "the node that shared it is unknown"

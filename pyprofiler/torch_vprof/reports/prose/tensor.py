@@ -79,7 +79,9 @@ def overlap(evidence: Evidence) -> str:
             for dim, pair in enumerate(zip(sizes, evidence.strides, strict=False))
             if pair[0] > 1 and not pair[1]
         ]
-        return f"it repeats one memory along dim {' and '.join(dims)}, with strides {list(evidence.strides)}"
+        return (
+            f"its elements share memory along dim {' and '.join(dims)}, with strides {list(evidence.strides)}"
+        )
     if evidence.shift:
         side = "after" if evidence.shift > 0 else "before"
         return f"the input begins {plural(abs(evidence.shift), 'element')} {side} the target"

@@ -83,7 +83,7 @@ def how_wrong(effect: float) -> str:
     return f"{100 * effect:,.0f}% wrong" if effect >= 0.1 else f"{100 * effect:.2g}% wrong"
 
 
-def scope(finding: Finding) -> str:
+def scope(finding: Finding, modules: bool = True) -> str:
     """`gradient 17% wrong, ranks 0-7, step 0, 24 times, in blocks.{0..11}`."""
     first, last, count = finding.first_step, finding.last_step, finding.count
     parts = [
@@ -91,7 +91,7 @@ def scope(finding: Finding) -> str:
         f"step {first}" if first == last else f"steps {first}-{last}",
         "at least " * finding.sampled + times(count),
     ]
-    if finding.saved_modules:
+    if modules and finding.saved_modules:
         parts.append(f"in {name_modules(finding.saved_modules)}")
     if finding.effect is not None:
         parts.insert(0, f"gradient {how_wrong(finding.effect)}{' if not repaired' * finding.repaired}")

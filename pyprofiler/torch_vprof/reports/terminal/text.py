@@ -1,6 +1,7 @@
 """The report for a terminal: each finding reads as a compiler's diagnostic does."""
 
 import os
+import textwrap
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -40,11 +41,17 @@ def render_findings(findings: Iterable[Finding]) -> str:
     return "\n\n".join("\n".join(page.finding(finding)) for finding in findings)
 
 
-def render_line(finding: Finding) -> str:
-    """A finding in one line, for a log."""
+def render_line(finding: Finding, width: int) -> str:
+    """A finding in one line, for a log. To fit, it loses its modules, then its folders, then words."""
     repaired = f"; {outcome}" if (outcome := repair.in_a_word(finding)) else ""
-    details = f"{kinds.places(finding)}; {wording.scope(finding)}{repaired}"
-    return terminal_text(f"{finding.kind}: {kinds.headline(finding)} ({details})")
+    what = terminal_text(f"{finding.kind}: {kinds.headline(finding)}")
+    for modules, folders in ((True, True), (False, True), (False, False)):
+        details = f"{kinds.places(finding, folders)}; {wording.scope(finding, modules)}{repaired}"
+        details = f" ({terminal_text(details)})"
+        if len(what + details) <= width:
+            return what + details
+    what = textwrap.shorten(what, max(width - len(details), width // 4), placeholder=" ...")
+    return textwrap.shorten(what + details, width, placeholder=" ...")
 
 
 class _Page:
