@@ -44,10 +44,16 @@ void log_write(const Locked& lock, Trace& trace, const WriteFacts& write, const 
   const bool is_audited = tracker.auditing.load(std::memory_order_relaxed);
   if (is_weight) {
     tracker.last_parameter_write.store(write.time, std::memory_order_relaxed);
+    if (storage == nullptr) [[unlikely]] {
+      tracker.values().replicas.note_wrapped_write(lock, tensor, write.site, write.op);
+    }
     if (is_audited && this_thread().pass == nullptr) [[unlikely]] {
       tracker.values().audits.note_update(
           lock, {.site = SitePtr::reclaim_copy(write.site), .op = write.op, .time = write.time});
     }
+  }
+  if (tracker.has_replicas.load(std::memory_order_relaxed)) {
+    tracker.values().replicas.note_write(lock, tensor, write.site, write.op);
   }
   if (is_audited || compat::shares_counter(tensor) ||
       (is_weight && tracker.origins().last_writes.has_casts())) {
@@ -119,7 +125,7 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
     save.extras->checkpointed->is_overwritten = true;
   }
   if (!save.history) {
-    const TensorLayout& layout = save.storage() ? save.layout : TensorLayout();
+    const TensorLayout& layout = save.storage() ? save.layout() : TensorLayout();
     const void* counter = save.ByCounter::previous ? save.ByCounter::key : nullptr;
     const uint64_t elements = mix(mix(layout.hash(), reinterpret_cast<uintptr_t>(save.storage())),
                                   reinterpret_cast<uintptr_t>(counter));

@@ -18,6 +18,8 @@ from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.job.job import Member
 from torch_vprof.analysis.job.load import examine
+from torch_vprof.analysis.job.replicas import with_drift
+from torch_vprof.analysis.job.runs import split_runs
 from torch_vprof.config import of_project
 from torch_vprof.recording import autostart, ending
 from torch_vprof.recording.build import library
@@ -84,14 +86,17 @@ class TestRecorder:
         names = []
         with suppress(OSError):
             names = sorted(listdir(settings.path))
-        paths = [os.path.join(settings.path, name) for name in names]
-        return render_findings(merge(each for path in paths for each in self._new_findings(path))).strip()
+        read = (
+            examine(os.path.join(settings.path, name), settings.ignore, False, settings.tolerance)
+            for name in names
+        )
+        # A file that cannot be read has only just been made.
+        runs = split_runs(each for each in read if isinstance(each, Member))
+        members = [member for run in runs for member in with_drift(run, settings.ignore)]
+        return render_findings(merge(each for member in members for each in self._news(member))).strip()
 
-    def _new_findings(self, path: str) -> Iterator[Finding]:
+    def _news(self, member: Member) -> Iterator[Finding]:
         """A process may outlive the test that started it, as a fixture's pool does. Its trace then stays."""
-        member = examine(path, self._settings.ignore, False, self._settings.tolerance)
-        if not isinstance(member, Member):  # its process has only just made the file
-            return
         trace = member.trace
         for finding in member.findings:
             key = trace.identity.pid, trace.start, finding.key  # the file is renamed when its rank is known
@@ -100,7 +105,7 @@ class TestRecorder:
                 yield finding
         if trace.status != "running" and trace.identity.pid is not None:
             with suppress(OSError):
-                remove(path)
+                remove(trace.path)
 
 
 def _options(config: pytest.Config) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.locations import short_location
 from torch_vprof.analysis.fixes import mode_advice, refusal_advice
 from torch_vprof.analysis.fixes.backward_advice import advise_recompute_mismatch, advise_shared_gradient
+from torch_vprof.analysis.fixes.drift_advice import advise_drift
 from torch_vprof.analysis.fixes.edits import Source
 from torch_vprof.analysis.fixes.graph_advice import advise_freed_graph, advise_nan, reentrant_remedies
 from torch_vprof.analysis.fixes.remedy import Remedies, Remedy, in_words
 from torch_vprof.analysis.fixes.write_advice import circumstances, write_remedies
-from torch_vprof.reports.prose import repair, sides, tensor
+from torch_vprof.reports.prose import repair, replicas, sides, tensor
 from torch_vprof.reports.prose.wording import file_and_line
 from torch_vprof.trace.model import Evidence
 
@@ -29,7 +30,7 @@ class Life(NamedTuple):
     begins_with_write: bool = False
 
 
-def _always(saved: str, written: str | None, read: str | None) -> Callable[[Evidence], Life]:
+def _always(saved: str | None, written: str | None, read: str | None) -> Callable[[Evidence], Life]:
     return lambda evidence: Life(saved, written, read)
 
 
@@ -258,6 +259,13 @@ KINDS = {
         life=_always("saved", "freed", "read"),
         note=lambda finding: "" if finding.raised else _UNCHECKED_READ,
         messages=tuple(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
+    ),
+    "replica_drift": FindingKind(
+        headline=replicas.headline,
+        sides=replicas.sides,
+        remedies=in_words(advise_drift),
+        life=_always(None, None, None),
+        note=replicas.note,
     ),
     "nan": FindingKind(
         headline=lambda evidence: f"{evidence.node or 'a backward node'} returned the first NaN",
