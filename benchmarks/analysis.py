@@ -1,6 +1,6 @@
 """Time `vprof analyze` on large jobs, and the reading of a full ring. docs/cluster.md has the method.
 
-python benchmarks/analysis.py [--ranks 128 1024 10240] [--replicas] [--folder DIR]
+python benchmarks/analysis.py [--ranks 128 1024 10240] [--recorded 1024] [--replicas] [--folder DIR]
 """
 
 import argparse
@@ -51,11 +51,8 @@ def in_ddp(model):
     return model
 
 
-def record(path, replicas):
-    """Train until the default ring has turned, then fail with one bug in every layer."""
+def make_model(is_faulty):
     import torch
-
-    import torch_vprof
 
     class Block(torch.nn.Module):
         def __init__(self):
@@ -64,12 +61,35 @@ def record(path, replicas):
             self.linear = torch.nn.Linear(4, 4)
 
         def forward(self, x):
-            if faulty:
+            if is_faulty():
                 x += self.linear(self.norm(x))
                 return x
             return x + self.linear(self.norm(x))
 
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), *(Block() for _ in range(LAYERS)))
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), *(Block() for _ in range(LAYERS)))
+
+
+def record_job(path, ranks):
+    """Record each rank in turn: a healthy step, and then one that fails with a bug in every layer."""
+    import torch
+
+    import torch_vprof
+
+    model = make_model(lambda: faulty)
+    for rank in range(ranks):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+        with torch_vprof.record(Path(path, f"{rank}.bin")), contextlib.suppress(RuntimeError):
+            for faulty in False, True:  # noqa: B007
+                model(torch.randn(2 + rank % 64, 4)).square().mean().backward()
+
+
+def record(path, replicas):
+    """Train until the default ring has turned, then fail with one bug in every layer."""
+    import torch
+
+    import torch_vprof
+
+    model = make_model(lambda: faulty)
     optimizer = torch.optim.AdamW(model.parameters())
     faulty = False
     with torch_vprof.record(path), contextlib.suppress(RuntimeError):
@@ -192,6 +212,17 @@ def measure(args, status, repeats=REPEATS):
     return f"{wall:.2f} s, {cpu:.2f} s of CPU, {max(int(run[3]) for run in runs) / 1024:.0f} MiB"
 
 
+def analyze(job, ranks, output):
+    command = ["analyze", job, "--format", "json", "-o", output]
+    cost = measure(command, status=1, repeats=REPEATS if ranks < 5000 else 1)
+    report = json.loads(output.read_text())
+    (finding,) = report["findings"]
+    if finding["ranks"] != list(range(ranks)) or {r["status"] for r in report["ranks"]} != {"complete"}:
+        sys.exit(f"the report on {ranks} ranks is wrong")
+    checks = min(rank["replica_checks"] for rank in report["ranks"])
+    return f"{ranks:,} ranks, replicas compared {checks} times: {cost}"
+
+
 def events_per_second(path):
     import torch_vprof
 
@@ -209,7 +240,11 @@ def main():
     parser.add_argument("--folder", help="where the files go; 10,240 ranks take about 1 GB")
     parser.add_argument("--replicas", action="store_true", help="train under DDP, and compare the ranks")
     parser.add_argument("--record", help=argparse.SUPPRESS)
+    parser.add_argument("--recorded", type=int, default=1024, help="ranks that are really recorded")
+    parser.add_argument("--record-job", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.record_job:
+        return record_job(args.record_job, args.recorded)
     if args.record:
         return record(args.record, args.replicas)
 
@@ -227,16 +262,13 @@ def main():
 
         for ranks in args.ranks:
             with template.job(folder, ranks) as job:
-                command = ["analyze", job, "--format", "json", "-o", output]
-                cost = measure(command, status=1, repeats=REPEATS if ranks < 5000 else 1)
-            report = json.loads(output.read_text())
-            (finding,) = report["findings"]
-            if finding["ranks"] != list(range(ranks)) or {r["status"] for r in report["ranks"]} != {
-                "complete"
-            }:
-                sys.exit(f"the report on {ranks} ranks is wrong")
-            checks = min(rank["replica_checks"] for rank in report["ranks"])
-            print(f"analyze, {ranks:,} ranks, replicas compared {checks} times: {cost}", flush=True)
+                print(f"analyze, {analyze(job, ranks, output)}", flush=True)
+
+        if args.recorded:
+            job = Path(folder, "job")
+            command = [sys.executable, __file__, "--record-job", job, "--recorded", str(args.recorded)]
+            subprocess.run(command, env=os.environ | TEMPLATE_ENV, check=True)
+            print(f"analyze, really recorded, {analyze(job, args.recorded, output)}", flush=True)
 
         with template.job(folder, 16, whole=True) as job:
             cost = measure(["stats", job, "-o", output], status=0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch_vprof.trace.container import Container, open_container
 from torch_vprof.trace.format import Flag, Kind, Section, State
 from torch_vprof.trace.model import Trace, TraceError
 from torch_vprof.trace.reader import is_alive
-from torch_vprof.trace.symbols import decode_symbols
+from torch_vprof.trace.records import Records
+from torch_vprof.trace.symbols import Symbols, decode_symbols
 
 Array = NDArray[Any]
 
@@ -77,10 +79,14 @@ class Ring:
         self._overwritten = container.oldest_event
         self._steps: tuple[int, int] | None = None
         self._stored = container.available(Section.RING) // format.EVENT_SIZE
-        self.symbols = decode_symbols(container.read_kept(Section.SYMBOLS))
+        self.symbols_section = container.read_kept(Section.SYMBOLS)
         self.limit = min(self._stored, container.status.events - container.oldest_event)
         self.damaged = 0
         self.last_gap = -1  # the number of the latest event that could not be read
+
+    @cached_property
+    def symbols(self) -> Symbols:
+        return decode_symbols(self.symbols_section)
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         """Yield the numbers and the sound events, oldest first. Each piece reuses the last one's memory."""
@@ -175,4 +181,10 @@ def ring_damage(trace: Trace) -> str | None:
             pass
     if ring.damaged:
         return f"{ring.damaged:,} of its events are damaged"
-    return None if ring.symbols.intact else "the names of some of its events are damaged"
+    return None if _is_intact(ring.symbols_section) else "the names of some of its events are damaged"
+
+
+@lru_cache(maxsize=8)  # ranks that run the same code differ in little but their device's index
+def _is_intact(section: bytes) -> bool:
+    """By the checksums. Decoding the names would take longer than the rest of a small trace's analysis."""
+    return Records(section).intact
