@@ -181,9 +181,9 @@ def test_a_strict_run_fails_when_accepted_findings_have_filled_its_trace(project
         import torch
         def stale(model):
             for parameter in model.parameters():
-                parameter.data.mul_(2)
-        model = torch.nn.Sequential(*(torch.nn.PReLU() for _ in range(150)))
-        loss = model(torch.ones(2)).sum()
+                parameter.data.mul_(1.1)
+        model = torch.nn.Sequential(*(torch.nn.PReLU(init=1.0) for _ in range(150)))
+        loss = model(-torch.ones(2)).sum()
         stale(model)
         loss.backward()
     """

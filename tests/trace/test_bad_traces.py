@@ -89,6 +89,13 @@ def test_a_flipped_byte_in_the_block_map_blames_no_line(tmp_path):
     assert report["findings"] == []
 
 
+def test_a_damaged_name_is_noticed_also_after_a_sound_copy_was_read(tmp_path):
+    data = bytearray(traces("small.bin").read_bytes())
+    assert cli_json("analyze", write(tmp_path, data))["ranks"][0]["reason"] is None
+    data[blocks_of(data, format.Section.SYMBOLS)[0] + format.RECORD.size] ^= 1
+    assert "names of some" in cli_json("analyze", write(tmp_path, data))["ranks"][0]["reason"]
+
+
 def test_a_damaged_event_is_left_out_and_the_findings_stay(tmp_path):
     data = bytearray(traces("small.bin").read_bytes())
     data[blocks_of(data, format.Section.RING)[0] + 5 * format.EVENT_SIZE + 16] ^= 1
