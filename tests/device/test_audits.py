@@ -1,12 +1,15 @@
 """Audits find by value what no hook sees, and leave healthy steps alone."""
 
+import itertools
+import time
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_vprof
-from device.helpers import added_by_recording, assert_harmless, catch_up, leaf
+from device.helpers import added_by_recording, assert_harmless, catch_up, leaf, on_stream
 from device.targets import ACCELERATORS, DEVICE, SIMULATORS
 from simulator import control
 from support.inprocess import assert_unchanged, train
@@ -199,3 +202,96 @@ def test_a_refill_is_a_finding_only_with_other_values(factor, audited):
         loss.backward()
     assert pairs(audited) == (set() if factor == 1 else {("silent", "use", "refill")})
     assert counters(audited)["copies"] == 0
+
+
+@pytest.mark.runs_on(*ACCELERATORS)
+def test_a_save_on_the_host_does_not_make_a_step_audited(recording):
+    with recording:
+        (leaf(3).exp() * torch.tensor(0.5)).sum().backward()
+    assert counters(recording)["audited_steps"] == 0
+
+
+@pytest.mark.runs_on(*SIMULATORS)
+def test_a_sample_takes_few_kernels(audited):
+    added = added_by_recording(audited, lambda: leaf(100).exp().sum().backward())
+    assert added["kernels"] <= 4 and added["pinned_allocations"] == 1
+
+
+@pytest.mark.runs_on("sim_cuda")
+def test_the_next_audit_goes_on_where_the_budget_ended(audited):
+    with audited:
+        for _ in range(2):
+            hidden = leaf(2)
+            for layer in range(1620):
+                hidden = hidden.tanh()
+                if layer == 1610:
+                    last = hidden
+            alias(last).mul_(0.5)
+            hidden.sum().backward()
+            catch_up()
+            time.sleep(0.3)  # refills the budget by sixty samples
+    assert only_finding(audited)["kind"] == "silent" and "audit_budget" in blind_spots(audited)
+
+
+@pytest.mark.runs_on(*SIMULATORS)
+def test_a_seed_on_the_host_does_not_make_a_checkpoint_wait(audited):
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.randint(1 << 30, (1,)) + next(calls))
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert len(ctx.saved_tensors) == 1
+            return gradient * 2
+
+    def program():
+        checkpoint(lambda x: Attention.apply(x.exp().sin()), leaf(3), use_reentrant=False).sum().backward()
+
+    calls = itertools.count()
+    assert_harmless(audited, program)
+    assert (pairs(audited), blind_spots(audited)) == (set(), {})
+
+
+@pytest.mark.runs_on(*SIMULATORS)
+def test_a_shared_gradient_is_sampled_on_its_stream_once_it_is_computed(audited):
+    def program():
+        x, weight = leaf(3), leaf(3)
+        with on_stream(torch.Stream(DEVICE)):
+            first = Stash.apply(x, torch.ones(3, device=DEVICE))
+        ((first + x.sin()) * weight).sum().backward()
+
+    assert_harmless(audited, program)
+    assert pairs(audited) == set()
+
+
+@pytest.mark.runs_on("sim_cuda", "cuda", "cpu")
+def test_a_stale_cast_is_found_without_a_wait(recording):
+    def program():
+        weight = leaf(2, 2)
+        with torch.autocast(DEVICE, torch.float16):
+            weight @ weight
+            with torch.no_grad():
+                weight.mul_(2)  # [write]
+            weight.mm(weight).sum().backward()  # [use]
+
+    assert_harmless(recording, program)
+    assert pairs(recording) == {("stale_cast", "use", "write")}
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_what_an_unpack_hook_returns_is_compared_without_a_wait(is_reused, audited):
+    def program():
+        buffer = torch.empty(3, device=DEVICE)
+
+        def pack(x):
+            return (buffer if is_reused else torch.empty_like(x)).copy_(x.detach())  # [store]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            hidden = leaf(3).sin()  # [first]
+            loss = hidden.cos().sum()
+        loss.backward()
+
+    assert_harmless(audited, program)
+    assert pairs(audited) == ({("silent", "first", "store")} if is_reused else set())

@@ -18,6 +18,7 @@ from torch_vprof.recording.ending import note_error
 LEFT_OUT = {
     "checkpoint_rrelu_noise",  # the size of its change is that of memory which was never written
     "silent_checkpoint_autocast_weight",  # it casts on the CPU only, and so is another fault on a device
+    "stale_cast_loop_inside_autocast",  # it casts on the CPU only
     "silent_library_operator",  # its operator has a kernel for the CPU only
 }
 

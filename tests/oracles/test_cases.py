@@ -14,7 +14,6 @@ from support.processes import CASES, torchrun, vprof
 
 # These go through the real `vprof run` and torchrun, as do the cases that spawn their own ranks.
 THROUGH_REAL_COMMANDS = {"ddp_one_rank_branch"}
-MISSED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="docs/limits.md says why it is missed")
 
 
 def run(case, expect, folder, *args):
@@ -58,13 +57,9 @@ def check_advised_edits(case, expect, folder, findings):
     )
 
 
-def expected_failures(case):
-    return [MISSED] * (case.parent.name == "frontier")
-
-
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, id=case.stem, marks=expected_failures(case)) for case in sorted(CASES.rglob("*.py"))],
+    [pytest.param(case, id=case.stem) for case in sorted(CASES.rglob("*.py"))],
 )
 def test_case(case, tmp_path):
     expect = expectation(case)
