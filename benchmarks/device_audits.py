@@ -9,6 +9,7 @@ import logging
 import statistics
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -142,6 +143,7 @@ def main():
     arguments = parser.parse_args()
     logging.getLogger("torch_vprof").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore", FutureWarning)
     device = Device(arguments.target)
     model = make_model(arguments.model, device.name, not device.is_real)
     step = make_step(model, device.name, not device.is_real)

@@ -75,6 +75,7 @@ void end_pass(Pass& pass, bool raised) {
     borrowers.swap(pass.outcome->borrowers);
     if (pass.is_step) {
       tracker.values().budget.end_step(lock);
+      tracker.origins().last_writes.end_step(lock);
       tracker.origins().collectives.note_pass(lock, pass.call.time);
     }
     for (const auto& [trace, step] : pass.outcome->steps) {

@@ -32,7 +32,8 @@ namespace {
                      facts.time,
                      this_thread().node != nullptr};
   LastWrites& writes = tracker.origins().last_writes;
-  facts.bumped ? writes.note(lock, compat::counter_of(tensor), write) : void();
+  facts.bumped ? writes.note(lock, compat::counter_of(tensor), write, !compat::shares_counter(tensor))
+               : void();
   weight&& writes.has_casts() ? writes.note_weight(lock, weight, write) : void();
 }
 

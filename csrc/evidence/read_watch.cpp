@@ -36,7 +36,8 @@ std::optional<Access> access_by(const c10::OperatorHandle& handle, size_t positi
     return Access::Read;
   }
   if (!is_torchs || name == "aten::resize_") {
-    return Access::Opaque;
+    return !is_torchs && argument.alias_info() && argument.alias_info()->isWrite() ? Access::Unknown
+                                                                                   : Access::Opaque;
   }
   if (is_composite || handle.hasTag(at::Tag::inplace_view) || (takes_shape && !argument.is_out())) {
     return std::nullopt;

@@ -108,7 +108,9 @@ class InferenceTensors {
 // has casts. It is not told of deaths. An address that is used again shows by its version or by its time.
 class LastWrites {
  public:
-  void note(const Locked& lock, const void* key, Moment write);
+  // One that is only for an audit is not needed once its step has ended.
+  void note(const Locked& lock, const void* key, Moment write, bool is_for_audit = false);
+  void end_step(const Locked&) { ++step_; }
   void note_weight(const Locked& lock, const c10::StorageImpl* storage, Moment write) {
     note(lock, storage, std::move(write));
     has_written_a_weight_.store(true, std::memory_order_relaxed);
@@ -131,7 +133,12 @@ class LastWrites {
  private:
   std::atomic<uint64_t> casts_began_{0};
   std::atomic<bool> has_written_a_weight_{false};
-  ska::flat_hash_map<const void*, Moment> writes_;
+  struct Entry : Moment {
+    uint64_t last_step = UINT64_MAX;
+  };
+
+  uint64_t step_ = 0;
+  Swept<ska::flat_hash_map<const void*, Entry>> writes_;
 };
 
 struct Origins {

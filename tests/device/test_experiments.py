@@ -39,7 +39,10 @@ def test_an_unpack_hook_runs_once(recording):
         second.data.mul_(2)
         loss.backward()
     assert len(unpacked) == 2
-    assert [finding["effect"] for finding in results(recording)["findings"]] == pytest.approx([1, 1])
+    # Each change doubles one of the two gradients.
+    sizes = torch.stack([first.norm(), second.norm()]).detach()
+    effects = [finding["effect"] for finding in results(recording)["findings"]]
+    assert effects == pytest.approx(sorted((sizes / sizes.norm()).tolist(), reverse=True))
 
 
 def test_of_two_changed_saves_only_the_one_that_matters_is_a_finding(recording):

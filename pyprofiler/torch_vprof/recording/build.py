@@ -26,7 +26,6 @@ _PACKAGE = Path(__file__).parent.parent
 _LIBRARY = "_vprof.so"
 _FLAGS = [
     "-std=c++20",
-    "-O2",
     "-DNDEBUG",
     "-fPIC",
     "-fvisibility=hidden",
@@ -38,12 +37,13 @@ _FLAGS = [
 # The folders of csrc/, lowest first. Each includes only those before it.
 LAYERS = ("compat", "trace", "core", "origins", "saves", "values", "evidence", "events", "hooks")
 # Torch's headers take most of the time, so the sources are compiled as two units. What a plain step runs
-# is in the first, so that it inlines across files.
+# is in the first, so that it inlines across files. The second is optimised less, to build sooner.
 _RARELY_RUN = ("compat", "values", "evidence")
 _UNITS = {
     "hot": [f"{folder}/*.cpp" for folder in LAYERS if folder not in _RARELY_RUN],
     "rest": [*(f"{folder}/*.cpp" for folder in _RARELY_RUN), "module.cpp"],
 }
+_LEVELS = {"hot": "-O2", "rest": "-O1"}
 _LOG_LINES = 25
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -148,7 +148,7 @@ def _ninja_rules() -> str:
     def words(*parts: object) -> str:
         return shlex.join(map(str, parts)).replace("$", "$$")
 
-    compiler = [*toolchain.find_compiler(), *_flags()]
+    compiler = f"{words(*toolchain.find_compiler())} $level {words(*_flags())}"
     includes = [part for folder in toolchain.include_folders() for part in ("-isystem", folder)]
     # No run path: torch has loaded these before us, wherever it is installed by then.
     libraries = [
@@ -161,9 +161,9 @@ def _ninja_rules() -> str:
         "-pthread",
     ]
     return (
-        f"rule compile\n  command = {words(*compiler, '-I', _sources(), *includes)} -c $in -o $out\n"
-        f"rule link\n  command = {words(*compiler, '-shared')} $in {words(*libraries)} -o $out\n"
-        + "".join(f"build {unit}.o: compile {unit}.cpp\n" for unit in _UNITS)
+        f"rule compile\n  command = {compiler} {words('-I', _sources(), *includes)} -c $in -o $out\n"
+        f"rule link\n  command = {compiler} -shared $in {words(*libraries)} -o $out\n"
+        + "".join(f"build {unit}.o: compile {unit}.cpp\n  level = {_LEVELS[unit]}\n" for unit in _UNITS)
         + f"build {_LIBRARY}: link {' '.join(f'{unit}.o' for unit in _UNITS)}\n"
     )
 
