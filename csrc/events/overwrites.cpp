@@ -167,6 +167,11 @@ std::optional<std::vector<Hit>> overwrite_saves(const c10::TensorImpl& target, c
   HitHistories histories;
   with_log([&](const Locked& lock, Trace*) {
     for_each_hit(lock, [&](Save& save) {
+      // A functional collective's result is a wrapper that waits before any use, and a Function that keeps a
+      // collective's output on `ctx` has its handle too.
+      if (is_landing && save.is_watched_tensor && !save.history) {
+        return;
+      }
       op&& repairing() ? backups.add(lock, save) : void();
       if (save.extras && save.extras->displaced == Displaced::Freed) {
         save.extras->refill = write;

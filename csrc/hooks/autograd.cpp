@@ -126,7 +126,8 @@ void set_data(const at::TensorBase* self, const at::TensorBase& values) {
     shielded(
         [&] { Write::note_data_of_weight(*self->unsafeGetTensorImpl(), *values.unsafeGetTensorImpl()); });
   }
-  if (tracker.indexed.load(std::memory_order_relaxed) == 0 || !self->defined() || !values.defined()) {
+  if ((tracker.indexed.load(std::memory_order_relaxed) == 0 && !tracker.has_replicas) || !self->defined() ||
+      !values.defined()) {
     return original<set_data>(self, values);
   }
   Write::assign_data(

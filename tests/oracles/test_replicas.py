@@ -30,7 +30,7 @@ DRIFTS = {
     "last_pass_not_synchronised": ("unreduced_gradient", [0, 1, 2, 3], "step", True),
     "noise_after_clipping": ("gradient_update", [0, 1, 2, 3], "noise_after_clipping", False),
     "reduced_by_hand_and_scaled": ("parameter_update", [2], "reduced_by_hand_and_scaled", False),
-    "assigned_while_a_save_lives": ("parameter_update", [0], "assigned_while_a_save_lives", True),
+    "data_assigned": ("parameter_update", [0], "data_assigned", True),
     "rows_swapped": ("parameter_update", [2], "rows_swapped", True),
     "noise_after_each_step": ("parameter_update", [0, 1, 2, 3], "noise_after_each_step", True),
     "rates_differ_under_a_clamp": ("optimizer_step", [3], "step", True),

@@ -1,6 +1,7 @@
 """gloo's collectives: writers are found on the ranks where they write, and readers cost nothing."""
 
 import pytest
+import torch
 
 from support import warm
 from support.processes import analyze_json, script
@@ -73,3 +74,29 @@ def test_each_writer_is_blamed_on_its_call(job):
 def test_a_sender_copies_nothing(job):
     for trace in job[1]["ranks"]:
         assert trace["copies"] == sum(trace["rank"] in ranks for ranks in WRITERS.values())
+
+
+SEQUENCE_PARALLEL = """
+import torch, torch_vprof
+from torch import nn
+from torch.distributed.tensor import Shard, parallel
+from support.parallel import two_ranks
+
+with two_ranks("cpu") as mesh, torch_vprof.record():
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4))
+    plan = {
+        "0": parallel.SequenceParallel(sequence_dim=0),
+        "1": parallel.ColwiseParallel(input_layouts=Shard(0)),
+        "2": parallel.RowwiseParallel(output_layouts=Shard(0)),
+    }
+    parallel.parallelize_module(model, mesh, plan)
+    for _ in range(10):
+        model(torch.randn(4, 4)).square().mean().backward()
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has no such reduce-scatter")
+def test_a_result_that_is_saved_before_it_has_arrived_is_no_finding(tmp_path):
+    result = warm.python(tmp_path, script(tmp_path, SEQUENCE_PARALLEL), ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert analyze_json(tmp_path, "trace.bin")["findings"] == []

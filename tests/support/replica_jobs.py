@@ -330,10 +330,10 @@ def reduced_by_hand_and_scaled(rank):
             dist.all_reduce(parameter.grad)
 
 
-def assigned_while_a_save_lives(rank):
-    model, kept = DDP(network()), torch.ones(1, requires_grad=True).exp()
+def data_assigned(rank):
+    model = DDP(network())
     if rank == 0:
-        model.module[0].bias.data = kept.detach().repeat(8)  # [assigned_while_a_save_lives]
+        model.module[0].bias.data = torch.ones(8)  # [data_assigned]
     train(model, 3)
 
 
