@@ -81,6 +81,9 @@ bool Trace::flush(Urgency urgency, double seconds) {
   }
   std::unique_lock lock(lock_);
   const size_t held = events_.bytes();
+  if (urgency == Urgency::Routine && recounted_.empty() && evidence_.size() == status_.evidence_bytes) {
+    urgency = Urgency::Events;
+  }
   flush_after_ = identified_ ? std::min<size_t>(held + kFlushAfter, kMostHeld) : kMostHeld;
   lock.unlock();
   const bool written = identified_ && writer_.request(shared_from_this(),

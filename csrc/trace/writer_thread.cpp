@@ -24,7 +24,7 @@ std::atomic<int64_t> refilled_at{0};  // when the allowance will be whole again
 
 int64_t allowance_left(Urgency urgency, int64_t now) {
   const int64_t used = std::max<int64_t>(0, refilled_at - now) / kWaitingShare;
-  return (urgency == Urgency::High ? kLongestWait : urgency == Urgency::Routine ? kRoutineWait : 0) - used;
+  return (urgency == Urgency::High ? kLongestWait : urgency != Urgency::None ? kRoutineWait : 0) - used;
 }
 
 void spend(int64_t since, int64_t now) {
@@ -91,7 +91,7 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
 bool WriterThread::request(const std::shared_ptr<void>& owner, Urgency urgency, double seconds) {
   const auto began = static_cast<int64_t>(now_ns());
   std::unique_lock lock(mutex_);
-  if (urgency == Urgency::Routine) {
+  if (urgency == Urgency::Events) {
     if (++steps_ > kStepsWrittenAlone && began - last_step_written_at_ < kStepsGatherFor &&
         thread_.joinable()) {
       has_unwritten_steps_ = true;

@@ -16,7 +16,8 @@ namespace vprof {
 
 enum class Urgency {
   None,     // nobody waits
-  Routine,  // the events of a step, which get only a small part of the allowance
+  Events,   // the events of a step, which may wait for those of the next
+  Routine,  // the same with the count of a finding; both get only a small part of the allowance
   High,     // a finding, the end of a recording, or events that would be dropped
 };
 
