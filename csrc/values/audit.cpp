@@ -44,6 +44,10 @@ void Audits::end_step() {
     }
   }
   ++schedule_.step;
+  if (schedule_.is_asked && schedule_.step >= schedule_.new_path_until) {
+    schedule_.is_asked = schedule_.saves == 0;
+    schedule_.new_path_until += schedule_.is_asked;
+  }
   schedule_.saves = 0;
   schedule_.sampled = schedule_.passed_over = false;
   publish(lock);
@@ -63,6 +67,7 @@ void Audits::note_path(Site& site, uint64_t tensors) {
 void Audits::ask_for_whole(const Site& site) {
   const Locked lock;
   if (wanted_whole_.size() < kMostPaths && wanted_whole_.insert(site.key).second) {
+    schedule_.is_asked = true;
     schedule_.new_path_until = schedule_.step + 2;
     publish(lock);
   }

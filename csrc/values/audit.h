@@ -54,6 +54,7 @@ class Audits {
     uint64_t last_gap = 0;
     uint64_t new_path_until = 0;  // the first step that a new path does not have audited
     uint64_t saves = 0;           // in this step
+    bool is_asked = false;        // by ask_for_whole(), and no step with saves has served that yet
     bool sampled = false;
     bool passed_over = false;  // a save on a device where audits are off
     // Where the budget ends within a step, the next audit goes on from there. These count a step's samples.

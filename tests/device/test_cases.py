@@ -19,6 +19,7 @@ LEFT_OUT = {
     "checkpoint_rrelu_noise",  # the size of its change is that of memory which was never written
     "silent_checkpoint_autocast_weight",  # it casts on the CPU only, and so is another fault on a device
     "stale_cast_loop_inside_autocast",  # it casts on the CPU only
+    "inference_tensor_validation_casts_average",  # which of its tensors is refused depends on the device
     "silent_library_operator",  # its operator has a kernel for the CPU only
 }
 
