@@ -223,6 +223,12 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   const uint32_t pass = thread.pass ? thread.pass->id : 0;
   Locked lock;
+  // Each save of a checkpoint has extras, and between audits they hold nothing to compare.
+  if (const SaveExtras* own = save.extras.get();
+      own && !save.history && !own->watch_history && !own->sample && !own->searched &&
+      !own->fingerprint.defined() && own->displaced == Displaced::No && !repair.values.defined()) {
+    return;
+  }
   const SaveExtras extras = save.extras ? *save.extras : SaveExtras();
   const bool displaced = extras.displaced != Displaced::No;
   if ((save.exempt && !displaced) || save.storage() == nullptr || save.consumed) {

@@ -18,19 +18,29 @@ namespace {
 using torch::autograd::Engine;
 
 VPROF_HOT void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output,
-                              bool is_inplace_on_view) {
+                              bool is_inplace_on_view);
+
+VPROF_RARE void construct_inference_save(SavedVariable* self, const at::Tensor& tensor, bool is_output,
+                                         bool is_inplace_on_view) try {
+  original<construct_save>(self, tensor, is_output, is_inplace_on_view);
+} catch (const std::exception& error) {
+  shielded([&] { tracker.checks().on_refused_inference(tensor, error); });
+  throw;
+}
+
+void construct_save(SavedVariable* self, const at::Tensor& tensor, bool is_output, bool is_inplace_on_view) {
   if (!recording() || !tensor.defined()) {
     return original<construct_save>(self, tensor, is_output, is_inplace_on_view);
   }
   tracker.saves().prefetch(*tensor.unsafeGetTensorImpl());
   tracker.origins().names.prefetch(*tensor.unsafeGetTensorImpl());
-  try {
-    original<construct_save>(self, tensor, is_output, is_inplace_on_view);
-  } catch (const std::exception& error) {
-    shielded([&] { on_refused_save(tensor); });
-    shielded([&] { tracker.checks().on_refused_inference(tensor, error); });
-    throw;
+  if (compat::counter_of(*tensor.unsafeGetTensorImpl()) == nullptr) [[unlikely]] {
+    return construct_inference_save(self, tensor, is_output, is_inplace_on_view);
   }
+  // Each recomputation of a checkpoint ends in an exception, and to catch it would unwind the stack twice.
+  auto if_refused = c10::make_scope_exit([&] { shielded([&] { on_refused_save(tensor); }); });
+  original<construct_save>(self, tensor, is_output, is_inplace_on_view);
+  if_refused.release();
   shielded([&] { on_save(*self, tensor, is_output); });
 }
 
@@ -288,6 +298,7 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
   [[gnu::noinline]] static void run_closely(ThreadState& thread, Engine* self, Task task, Node* node,
                                             Rest... rest) {
     const compat::InputBuffer& inputs = std::get<0>(std::tie(rest...));
+    tracker.saves().freed_nodes.prefetch(*node);
     // The engine selects the node's stream only inside the call, and our kernels before and after need it
     // too.
     const bool is_on_cpu = std::ranges::all_of(inputs.buffer, [](const at::Tensor& gradient) {

@@ -1,11 +1,28 @@
 #include "saves/live_saves.h"
 
 namespace vprof {
+namespace {
+
+constexpr int kBitsOfFreedNodes = 13;
+
+size_t index_of(const Node& node) {
+  return mix(0, reinterpret_cast<uintptr_t>(&node)) >> (64 - kBitsOfFreedNodes);
+}
+
+}  // namespace
 
 FreedNode& FreedNodes::slot_for(const Locked&, const Node& node) {
-  constexpr int kBits = 13;
-  nodes_.resize(1 << kBits);
-  return nodes_[mix(0, reinterpret_cast<uintptr_t>(&node)) >> (64 - kBits)];
+  if (nodes_.load(std::memory_order_relaxed) == nullptr) [[unlikely]] {
+    nodes_ = new FreedNode[1 << kBitsOfFreedNodes];
+  }
+  return nodes_.load(std::memory_order_relaxed)[index_of(node)];
+}
+
+void FreedNodes::prefetch(const Node& node) const {
+  if (const FreedNode* table = nodes_.load(std::memory_order_relaxed)) {
+    __builtin_prefetch(&table[index_of(node)].node, 1);
+    __builtin_prefetch(&table[index_of(node)].freed_at, 1);
+  }
 }
 
 FreedNodes::ViewWrite& FreedNodes::view_write_for(const Locked&, uint64_t key) {

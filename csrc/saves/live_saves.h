@@ -7,7 +7,7 @@
 
 namespace vprof {
 
-struct FreedNode {
+struct alignas(128) FreedNode {
   const Node* node = nullptr;
   uint64_t sequence_nr = 0;  // tells the node from a later one at its address
   uint64_t pass = 0;
@@ -24,6 +24,8 @@ struct FreedNode {
 class FreedNodes {
  public:
   std::optional<FreedNode> find(const Node& node);
+  // Before the node runs. Needs no lock.
+  void prefetch(const Node& node) const;
   // A save is being destroyed without having been released.
   [[gnu::noinline]] void note_destroyed(const Save& save);
 
@@ -41,7 +43,7 @@ class FreedNodes {
   FreedNode& slot_for(const Locked&, const Node& node);
   ViewWrite& view_write_for(const Locked&, uint64_t key);
 
-  std::vector<FreedNode> nodes_;
+  std::atomic<FreedNode*> nodes_{nullptr};  // made at first use, and never freed
   std::vector<ViewWrite> view_writes_;
 };
 
