@@ -225,6 +225,15 @@ def test_nan_names_the_derivative_at_fault(tmp_path):
     assert "infinite at 0" in advise(finding)
 
 
+@pytest.mark.parametrize("epsilon", [0, 1e-8], ids=["faulty", "as advised"])
+def test_nan_from_an_infinite_gradient_points_past_its_node(epsilon, tmp_path):
+    def program():
+        (torch.zeros(2, requires_grad=True).square().sum() + epsilon).sqrt().backward()
+
+    advice = [advise(finding) for finding in record_job(tmp_path, program, nan=True).findings]
+    assert ["was given an infinite gradient" in each for each in advice] == [True] * (epsilon == 0)
+
+
 def test_nan_from_a_node_without_saves_says_that_its_line_is_a_neighbours(tmp_path):
     def program():
         x = torch.ones(1, requires_grad=True).exp()

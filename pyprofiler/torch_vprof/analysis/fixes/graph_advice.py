@@ -93,6 +93,11 @@ def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
 def advise_nan(example: Example) -> str:
     evidence = example.evidence
     node = evidence.node or "the node"
+    if evidence.gradients and evidence.gradients.infinite_input and not evidence.approximate:
+        return (
+            f"Check what is done with the result of the operation{at(example.saved)}. `{node}` was given an "
+            "infinite gradient, as a later `sqrt`, `log` or division gives at 0. Add an epsilon there."
+        )
     if not example.saved.stack:
         where = f"Find the forward operation of `{node}`; its line was not seen."
     elif evidence.approximate:
