@@ -43,7 +43,7 @@ BACKWARD_CALL = Code("autograd/__init__.py", ("backward", "grad"))
 CUSTOM_FUNCTION = Code("autograd/function.py")
 CUSTOM_FUNCTION_APPLY = Code("autograd/function.py", ("apply",))
 FORWARD_CLASS = Text("_forward_cls", "autograd/function.py")
-GRAD_MODE_DECORATOR = Code("utils/_contextlib.py", ("decorate_context",))
+GRAD_MODE_DECORATOR = Code("utils/_contextlib.py")  # later releases name its frame after the mode
 INITIALIZERS = Code("nn/init.py")  # they all write under `no_grad`
 GRAD_MODE_SWITCHES = tuple(
     Text(name, "autograd/grad_mode.py") for name in ("no_grad", "inference_mode", "set_grad_enabled")

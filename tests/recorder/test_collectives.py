@@ -80,9 +80,10 @@ SEQUENCE_PARALLEL = """
 import torch, torch_vprof
 from torch import nn
 from torch.distributed.tensor import Shard, parallel
-from support.parallel import two_ranks
 
-with two_ranks("cpu") as mesh, torch_vprof.record():
+torch.distributed.init_process_group("gloo")
+mesh = torch.distributed.init_device_mesh("cpu", (2,))
+with torch_vprof.record():
     model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4))
     plan = {
         "0": parallel.SequenceParallel(sequence_dim=0),
@@ -92,6 +93,7 @@ with two_ranks("cpu") as mesh, torch_vprof.record():
     parallel.parallelize_module(model, mesh, plan)
     for _ in range(10):
         model(torch.randn(4, 4)).square().mean().backward()
+torch.distributed.barrier()
 """
 
 
