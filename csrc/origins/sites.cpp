@@ -98,7 +98,8 @@ uint8_t flags_of(const std::vector<std::shared_ptr<const Frame>>& frames) {
         (frame->flags & kInCompiledGraph) | (waits && (frame->flags & kDispatchHandler) ? kCallsWait : 0);
     waits = (frame->flags & kCallsWait) || (waits && (frame->flags & kInTorch));
   }
-  return flags;
+  // Torch's own Python may lie between the call and the wait itself.
+  return flags | (waits ? kCallsWait : 0);
 }
 
 void finish_site(Site& site) {

@@ -161,6 +161,7 @@ COLLECTIVE_NAMESPACES = (
 )
 FSDP = Code("distributed/fsdp/")
 WORK_WAIT = Text("wait", "_C/_distributed_c10d.pyi")
+FUNCTIONAL_WAIT = Code("distributed/_functional_collectives.py", ("wait_tensor",))
 DDP_BUFFER_SYNC = Code(
     "nn/parallel/distributed.py", ("_sync_buffers", "_sync_module_buffers", "_default_broadcast_coalesced")
 )

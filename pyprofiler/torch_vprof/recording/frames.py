@@ -120,6 +120,7 @@ def describe(code: CodeType, offset: int) -> tuple[str, int]:
     }
     flags = _IN_TORCH | _flags(code, line) if known.origin == "torch" else 0
     waits = torch_facts.WORK_WAIT.text in code.co_names and _calls_wait(known.instructions, offset)
+    waits |= known.origin == "torch" and torch_facts.FUNCTIONAL_WAIT.holds(known.file, code.co_name)
     flags |= _CALLS_WAIT if waits else 0
     flags |= _DISPATCH_HANDLER if code.co_name == torch_facts.DISPATCH_HANDLER.text else 0
     return json.dumps(frame, separators=(",", ":")), flags
