@@ -46,8 +46,11 @@ def spoil(save):
         values.mul_(0.75).add_(0.125) if values.is_floating_point() or values.is_complex() else values.zero_()
 
 
-def gradients(op, sample, which, name):
-    """Give the gradient of all inputs, and the graph's saves. `which` is the save to overwrite, or None."""
+def gradients(op, sample, which, name, passed_on=None):
+    """Give the gradient of all inputs, and the graph's saves. `which` is the save to overwrite, or None.
+
+    The gradients that leave each node are added to `passed_on`.
+    """
     torch.manual_seed(0)
     inputs = tree_map_only(
         torch.Tensor,
@@ -66,33 +69,41 @@ def gradients(op, sample, which, name):
     exec(compile(TRIAL, name, "exec"), scope)
     roots, leaves = scope["roots"], [each for each in tensors(inputs) if each.requires_grad]
     is_one_node = len(nodes_of(roots)) == 1
+    for node in nodes_of(roots) if passed_on is not None else ():
+        node.register_hook(
+            lambda made, _: passed_on.extend(each.to_dense().clone() for each in tensors(made))
+        )
     found = torch.autograd.grad(roots, leaves, list(map(torch.randn_like, roots)), allow_unused=True)
     flat = [each.to_dense().flatten().to(torch.complex128) for each in found if each is not None]
     return torch.cat(flat), len(saves), is_one_node
 
 
 def true_effects(op, recording):
-    """Map the name of each trial to the relative change of the gradient, and whether one node made that."""
+    """Map the name of each trial to the relative change of the gradient, whether one node made that, and
+    whether the gradient that leaves any node has changed. A later node may discard such a change.
+    """
     supported = op.supported_backward_dtypes("cpu")
     dtype = next((each for each in (torch.float64, torch.complex128) if each in supported), None)
     samples = samples_of(op, dtype, 8, requires_grad=True)
     sample = max(samples, key=lambda each: min(8, sum(t.numel() for t in tensors(each.input))), default=None)
     try:
-        truth, count, is_one_node = gradients(op, sample, None, "<reference>")
+        truth, count, is_one_node = gradients(op, sample, None, "<reference>", true_parts := [])
     except (RuntimeError, AttributeError, ValueError):
         return {}
     effects = {}
     for which in range(count if truth.isfinite().all() else 0):
         name = f"<{op.name}.{op.variant_test_name} {which}>"
         try:
-            expected = gradients(op, sample, which, name)[0]
+            expected = gradients(op, sample, which, name, parts := [])[0]
         except (RuntimeError, IndexError):
             continue
         with recording:
             got = gradients(op, sample, which, name)[0]
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         change = (got - truth).norm()
-        effects[name] = (change / truth.norm()).item() if change else 0, is_one_node
+        pairs = zip(parts, true_parts, strict=True)
+        differs = not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)
+        effects[name] = (change / truth.norm()).item() if change else 0, is_one_node, differs
     return effects
 
 
@@ -112,7 +123,7 @@ def test_a_silent_finding_is_where_the_gradient_differs_and_has_its_effect(shard
         assert finding["kind"] == "silent"
         name = [frame["file"] for frame in finding["saved"]["stack"] if frame["function"] == "<module>"][-1]
         effects[name] = finding["effect"]
-    wrong = {name for name, (effect, _) in truths.items() if effect != 0}
+    wrong = {name for name, (effect, _, differs) in truths.items() if effect != 0 or differs}
     measured = {name: truths[name][0] for name in wrong if truths[name][1] and truths[name][0] < float("inf")}
     record_property("trials, wrong, measured", (len(truths), len(wrong), len(measured)))
     assert len(measured) > 50 and len(truths) - len(wrong) > 10
