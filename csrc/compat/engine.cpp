@@ -199,7 +199,8 @@ bool is_in_backward_of(const PyObject* context) {
 }
 
 bool can_run_twice(Node& node) {
-  const std::string_view type = typeid(unwrapped(node)).name();
+  const Node& inner = unwrapped(node);
+  const std::string_view type = typeid(inner).name();
   return type.starts_with("N5torch8autograd9generated") && type.find("Rnn") == std::string_view::npos;
 }
 

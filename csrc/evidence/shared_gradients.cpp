@@ -38,7 +38,8 @@ bool holds(const at::Tensor& whole, const at::Tensor& part) {
 compat::NodePtr leaf_behind(const Node& node, size_t output) {
   const compat::NodePtr& next = node.next_edge(output).function;
   const compat::NodePtr& last = next && next->num_outputs() == 1 ? next->next_edge(0).function : next;
-  return last && &typeid(*last.get()) == &compat::accumulator_type ? last : compat::NodePtr();
+  const Node* leaf = last.get();
+  return leaf && &typeid(*leaf) == &compat::accumulator_type ? last : compat::NodePtr();
 }
 
 bool has_other_owner(const at::Tensor& gradient) {
@@ -88,7 +89,7 @@ void SharedGradients::note_results(const std::vector<at::Tensor>& results) {
       const Locked lock;
       auto& borrowers = thread_.pass->outcome->borrowers;
       borrowers.resize(std::min(borrowers.size() + 1, kMostBorrowers));
-      std::ranges::rotate(borrowers, borrowers.end() - 1);
+      std::rotate(borrowers.begin(), borrowers.end() - 1, borrowers.end());
       std::swap(borrowers.front(), leaf);  // the oldest dies after the lock
     }
   }

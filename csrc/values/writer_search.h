@@ -26,6 +26,19 @@ struct SearchResult {
   std::optional<Moment> intact, noticed;
 };
 
+// The time, in nanoseconds, that all searches of a recording may take. It is the processor's time, which a
+// loaded machine does not lengthen, and an estimate of each wait for a device.
+struct Allowance {
+  static constexpr int64_t kAtOnce = 150'000'000, kShareOfTime = 10, kMost = 10'000'000'000;
+
+  const uint64_t began = now_ns();
+  int64_t spent = 0;
+
+  bool has(int64_t cost) const {
+    return spent + cost <= std::min(kMost, kAtOnce + static_cast<int64_t>(now_ns() - began) / kShareOfTime);
+  }
+};
+
 class WriterSearch {
  public:
   // A save from this site has changed, and no writer was seen.
@@ -52,19 +65,6 @@ class WriterSearch {
   // One place is watched in so many steps, or for so many saves in a program that runs no backward.
   static constexpr int kMostSteps = 6;
   static constexpr int kMostSaves = 1024;
-
-  // The time, in nanoseconds, that all searches of a recording may take. It is the processor's time, which a
-  // loaded machine does not lengthen, and an estimate of each wait for a device.
-  struct Allowance {
-    static constexpr int64_t kAtOnce = 150'000'000, kShareOfTime = 10, kMost = 10'000'000'000;
-
-    const uint64_t began = now_ns();
-    int64_t spent = 0;
-
-    bool has(int64_t cost) const {
-      return spent + cost <= std::min(kMost, kAtOnce + static_cast<int64_t>(now_ns() - began) / kShareOfTime);
-    }
-  };
 
   // The saves of one stack. A loop over layers has a site for each, and to watch one of them is enough.
   struct Place {
