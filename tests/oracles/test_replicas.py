@@ -180,6 +180,31 @@ def test_strict_fails_and_a_running_job_shows_it(tmp_path):
     assert [finding["kind"] for finding in report["findings"]] == ["replica_drift"]
 
 
+@pytest.mark.parametrize("passes", [1, 2], ids=["unmarked", "marked"])
+def test_the_check_at_the_end_is_no_step(passes, tmp_path):
+    train = program(
+        tmp_path,
+        "for name, fault in ('last', 2), ('first', 0):",
+        "    model = torch.nn.parallel.DistributedDataParallel(model.module)",
+        "    with torch_vprof.record(name) as recording:",
+        "        for step in range(3):",
+        f"            train({passes - 1})",
+        "            optimizer.param_groups[0]['lr'] = 0.01 + 0.01 * rank * (step == fault)",
+        "            train(1)",
+        "            recording.step()" * (passes > 1),
+    )
+    job = warm.python(tmp_path, train, ranks=2)
+    assert job.returncode == 0, job.stderr
+    # A step's comparison comes before its update, so the next step is the first to differ.
+    for name, first in ("last", 2), ("first", 1):
+        report = report_of(tmp_path / name)
+        (finding,) = report["findings"]
+        assert (finding["first_step"], finding["last_step"]) == (first, 2)
+        assert finding["count"] == (3 - first) * len(finding["ranks"])
+        assert [rank["steps"] for rank in report["ranks"]] == [3, 3]
+    assert "and differed after step 2." in flat(cli("analyze", tmp_path / "last"))
+
+
 def test_ranks_that_begin_to_record_apart_are_not_compared(tmp_path):
     train = program(tmp_path, "train(rank)", "with torch_vprof.record('traces'): train(12 - rank)")
     assert warm.python(tmp_path, train, ranks=2).returncode == 0

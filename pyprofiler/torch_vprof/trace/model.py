@@ -133,6 +133,7 @@ class Drift(NamedTuple):
     uneven: str | None  # the finding's ranks alone have "made" or "skipped" the write
     ddp: bool
     other_reductions: bool  # the pass before the write had some
+    at_end: bool  # the first comparison that differed came after the last step
 
 
 @dataclass(frozen=True, slots=True)

@@ -224,9 +224,10 @@ def _findings(episodes: list[_Episode], by_rank: dict[int, Member]) -> Iterator[
         culprit.uneven,
         first.widest.first.set.ddp,
         not (culprit.writer and culprit.writer.unreduced),
+        first.differed[0].first.phase == "final",
     )
     for rank in sorted({rank for each in alike for rank in each.ranks}):
-        steps = [each.checks.get(rank, each.first).step for each in first.differed]
+        steps = sorted({each.checks.get(rank, each.first).step for each in first.differed})
         agreed = first.agreed.checks.get(rank, first.agreed.first).step if first.agreed else None
         evidence = _evidence(culprit, tensors[0], drift._replace(last_agreed=agreed), steps)
         saved, write = locate(evidence.saved.stack), locate(evidence.write.stack)

@@ -38,10 +38,11 @@ def sides(finding: Finding) -> list[Side]:
 def note(finding: Finding) -> str:
     evidence = finding.example.evidence
     assert evidence.drift is not None
-    agreed, step = evidence.drift.last_agreed, evidence.first_step
-    text = f"The replicas last agreed at step {agreed}, and differed at step {step}."
+    agreed = evidence.drift.last_agreed
+    when = f"{'after' if evidence.drift.at_end else 'at'} step {evidence.first_step}"
+    text = f"The replicas last agreed at step {agreed}, and differed {when}."
     if agreed is None:
-        text = f"The replicas differed at their first comparison, at step {step}."
+        text = f"The replicas differed at their first comparison, {when}."
     if evidence.drift.certain or not finding.write.stack:
         return text
     return f"{text} This is the likeliest line, but another write in that time may have parted them."
