@@ -13,6 +13,7 @@ from support.tags import assert_sound, tags_at
 from torch_vprof.trace.reader import read_trace
 
 JOBS = replica_jobs.__file__
+NONE_COMPARED = "none were compared"
 SEEDS = range(33, 55)
 LIBRARIES = ["clean_trainer", "clean_lightning"]
 CLEAN = [name for name in vars(replica_jobs) if name.startswith("clean_") and name not in LIBRARIES]
@@ -119,6 +120,7 @@ def check_reports(faulty, healthy):
     assert (row["rank"], row["kind"], row["tensor"]) == (1, "replica_drift", "0.bias")
     assert cli_json("analyze", faulty, "--ignore", "twin_models")["suppressed"] == 1
     assert "; replicas compared" in flat(cli("analyze", healthy))
+    assert NONE_COMPARED not in text + flat(cli("analyze", healthy))
 
 
 def check_missing_ranks(faulty, folder):
@@ -188,8 +190,9 @@ def test_the_check_at_the_end_is_no_step(passes, tmp_path):
         "    model = torch.nn.parallel.DistributedDataParallel(model.module)",
         "    with torch_vprof.record(name) as recording:",
         "        for step in range(3):",
+        "            optimizer.param_groups[0]['lr'] = 0.01",
         f"            train({passes - 1})",
-        "            optimizer.param_groups[0]['lr'] = 0.01 + 0.01 * rank * (step == fault)",
+        "            optimizer.param_groups[0]['lr'] += 0.01 * rank * (step == fault)",
         "            train(1)",
         "            recording.step()" * (passes > 1),
     )
@@ -239,3 +242,48 @@ def test_without_audits_the_report_says_so(tmp_path):
     case = CASES / "replicas" / "drift_wrapper_bypassed.py"
     assert warm.vprof_run(tmp_path, case, output="traces", options=["--no-audit"], ranks=2).returncode == 0
     assert "a model's replicas were not compared" in flat(cli("analyze", tmp_path / "traces"))
+    assert NONE_COMPARED not in flat(cli("analyze", tmp_path / "traces"))
+
+
+BY_HAND = """
+    import torch, torch.distributed as dist, torch_vprof
+
+    dist.init_process_group("gloo")
+    model, last = torch.nn.Linear(2, 2), dist.new_group(range(dist.get_world_size())[-2:])
+
+    def train(model, spoils=False):
+        for _ in range(3):
+            result = model(torch.rand(3, 2)).exp()
+            result.data.mul_(1 + spoils)
+            result.sum().backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)
+
+    with torch_vprof.record("healthy"):
+        train(model)
+    with torch_vprof.record("faulty"):
+        train(model, spoils=True)
+    with torch_vprof.record("mixed"):
+        if dist.get_rank() > 0:
+            model = torch.nn.parallel.DistributedDataParallel(model, process_group=last)
+        train(model)
+    dist.destroy_process_group()
+"""
+
+
+def test_a_job_with_no_known_replicas_is_told_that_none_were_compared(tmp_path):
+    job = warm.python(tmp_path, script(tmp_path, BY_HAND), ranks=3)
+    assert job.returncode == 0, job.stderr
+    for name, ranks in ("healthy", "ranks 0-2"), ("faulty", "ranks 0-2"), ("mixed", "rank 0"):
+        assert f"replicas {ranks}: {NONE_COMPARED}." in flat(cli("analyze", tmp_path / name))
+        assert f"{ranks}: {NONE_COMPARED}." in flat(cli("analyze", tmp_path / name, "--format", "html"))
+        report = report_of(tmp_path / name)
+        assert (bool(report["findings"]), report["blind_spots"]) == (name == "faulty", [])
+    assert NONE_COMPARED not in flat(cli("analyze", tmp_path / "mixed", "--rank", "1"))
+
+
+def test_a_job_of_one_rank_is_told_nothing_of_replicas(tmp_path):
+    alone = f'"gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1'
+    job = warm.python(tmp_path, script(tmp_path, BY_HAND.replace('"gloo"', alone)))
+    assert job.returncode == 0, job.stderr
+    assert "replicas" not in flat(cli("analyze", tmp_path / "healthy"))

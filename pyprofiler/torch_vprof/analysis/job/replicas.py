@@ -14,7 +14,7 @@ from torch_vprof.analysis.findings.merge import merge, sorted_tensors
 from torch_vprof.analysis.findings.stacks import Stack, passes_through, runs
 from torch_vprof.analysis.findings.suppress import split
 from torch_vprof.analysis.job.job import Member, ReplicaCoverage
-from torch_vprof.trace.model import Drift, Evidence, Moment, ReplicaCheck, TensorInfo, Values
+from torch_vprof.trace.model import Drift, Evidence, Moment, ReplicaCheck, TensorInfo, Trace, Values
 
 # Replicas that were averaged once may go this many times as long before they are again.
 _PATIENCE = 4
@@ -71,6 +71,21 @@ def with_drift(members: Sequence[Member], ignore: Sequence[str]) -> list[Member]
         )
 
     return [updated(member) if member.trace.path in coverage else member for member in members]
+
+
+def ranks_without_replicas(members: Sequence[Member]) -> set[int]:
+    """The ranks that trained as part of a larger job, and have no check of any replica."""
+    trained = {
+        member.rank
+        for member in members
+        if member.trace.identity.world_size > 1 and _has_trained(member.trace)
+    }
+    return trained - {member.rank for member in members if member.trace.replicas.checks}
+
+
+def _has_trained(trace: Trace) -> bool:
+    """No check is due before the first backward pass has ended."""
+    return trace.passes > 1 or (trace.passes == 1 and trace.status == "complete" and not trace.failed)
 
 
 def _replica_sets(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Job
+from torch_vprof.analysis.job.replicas import ranks_without_replicas
 from torch_vprof.reports.prose.sides import Side
 from torch_vprof.reports.prose.wording import name_ranks, plural, times
 from torch_vprof.trace.model import Evidence
@@ -64,5 +65,7 @@ def gaps(job: Job) -> Iterator[tuple[str, str]]:
             f"{name_ranks(ranks)}: a model's replicas were not compared. That takes audits (`--audit` on an "
             "accelerator), and the traces of two ranks that began to record at the same point.",
         )
+    if ranks := ranks_without_replicas(job.members):
+        yield "replicas", f"{name_ranks(ranks)}: none were compared. Only those of DDP and DTensors can be."
     if count := max(member.replicas.parameters_left_out for member in job.members):
         yield "replicas", f"{plural(count, 'parameter')} could not be read, and so not be compared"
