@@ -1,11 +1,17 @@
 // The parameters that one process group replicates for one model, and a check of them. See replicas.h.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "values/replicas.h"
 
 namespace vprof {
 
 inline constexpr char kSynchronised[] = "synchronised", kLocal[] = "local", kFinal[] = "final";
+
+inline int frames_with(const Site* site, FrameFlag flag) {
+  return site ? std::ranges::count_if(site->frames, [&](auto& frame) { return frame->flags & flag; }) : 0;
+}
 
 // Where a parameter's or a gradient's values lie. It holds no memory.
 struct ReplicaPlace {
@@ -32,7 +38,6 @@ struct ReplicaLine {
   bool gradient;
   bool unreduced;   // after a pass that was not synchronised
   SitePtr forward;  // that went around DDP before that pass
-  bool wraps;       // DDP's first broadcast, which does not write on every rank
   bool in_optimizer;
   std::vector<uint32_t> counts = {};  // by parameter
   uint64_t rounds = 0;                // in which it has written
@@ -48,7 +53,6 @@ struct ReplicaCheck {
   uint64_t round;
   std::vector<ReplicaLine> lines;
   std::vector<ReplicaSample> samples = {};
-  bool has_update = false;        // after which the gradients no longer matter
   int64_t writes_left = 1 << 16;  // a program may never run another pass
 };
 
@@ -59,7 +63,18 @@ struct ReplicaSet {
     bool assigned = false;  // its `.data`, by a line that was counted
     std::optional<compat::WeakCounter> counter;
     uint64_t updated_after = UINT64_MAX;  // the pass
+
+    const void* counter_address() const { return counter ? counter->_unsafe_get_target() : nullptr; }
   };
+
+  // Runs `work` unless another thread is hashing this set.
+  template <typename Work>
+  void unless_busy(Work&& work) {
+    if (!busy.exchange(true)) {
+      const auto done = c10::make_scope_exit([&] { busy = false; });
+      work();
+    }
+  }
 
   // Under the lock. Returns the phase of the check that is due, or null. `paths` are this pass's new sites.
   const char* end_pass(const std::vector<SitePtr>& paths, uint64_t longest_gap);
@@ -76,7 +91,6 @@ struct ReplicaSet {
   std::vector<std::string> modules;  // that own its parameters; the model's class stands for the root
   std::vector<Parameter> parameters;
   std::vector<ReplicaLine> lines;
-  size_t last_line = 0;
   std::shared_ptr<ReplicaCheck> check;
 
   // The number of collectives: now; at the start and the end of the last pass; at the end of the last round,

@@ -67,15 +67,19 @@ class Replicas {
     Op* op;
   };
 
-  Slots slots_of(const Locked& lock, const c10::TensorImpl& tensor) const;
+  // In replicas.cpp.
   void reindex(const Locked& lock, Slot slot, const void* from, const void* to);
   void relocate(const Locked& lock, Slot slot, ReplicaPlace& place);
-  void count(const Locked& lock, Slot slot, Site* site, Op* op);
   void publish(const Locked& lock);
-
   void adopt(py::handle wrapper);
   void retire(const SetPtr& set);
   void find_tensors(ReplicaSet& set);
+
+  // In replica_writes.cpp.
+  Slots slots_of(const Locked& lock, const c10::TensorImpl& tensor) const;
+  void count(const Locked& lock, Slot slot, Site* site, Op* op);
+
+  // In replica_checks.cpp.
   void add_sample(ReplicaSet& set, ReplicaCheck& check, int writer);
   void begin_check(ReplicaSet& set, TraceSteps steps, const char* phase);
   void end_check(ReplicaSet& set);
