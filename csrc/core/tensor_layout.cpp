@@ -103,8 +103,8 @@ bool TensorLayout::covers(const TensorLayout& part) const {
 }
 
 uint64_t TensorLayout::hash() const {
-  uint64_t hash =
-      mix(mix(static_cast<uint64_t>(c10::typeMetaToScalarType(dtype)), 2 * conjugate + negative), offset);
+  const auto type = static_cast<uint64_t>(c10::typeMetaToScalarType(dtype));
+  uint64_t hash = mix(mix(1, dims.size() << 16 | type << 2 | conjugate << 1 | negative), offset);
   for (const Dim& dim : dims) {
     hash = mix(mix(hash, dim.size), dim.stride);
   }
@@ -173,29 +173,6 @@ TensorLayout TensorLayout::thinned(int64_t most, uint64_t turn) const {
     dim = {(dim.size - first + step - 1) / step, dim.stride * step};
   }
   return part;
-}
-
-void PackedLayout::assign(const TensorLayout& layout) {
-  std::unique_ptr<TensorLayout> whole(count_ == kOnHeap ? whole_ : nullptr);
-  if (!pack(
-          layout.dims.size(), [&](size_t at) { return layout.dims[at]; }, layout.offset, layout.dtype,
-          layout.conjugate, layout.negative)) {
-    whole_ = whole ? &(*whole.release() = layout) : new TensorLayout(layout);
-    count_ = kOnHeap;
-  }
-}
-
-TensorLayout PackedLayout::operator()() const {
-  if (count_ == kOnHeap) {
-    return *whole_;
-  }
-  TensorLayout layout;
-  std::tie(layout.offset, layout.dtype, layout.conjugate, layout.negative) =
-      std::tie(offset_, dtype_, conjugate_, negative_);
-  for (const auto [size, stride] : std::span(dims_).first(count_)) {
-    layout.dims.push_back({size, stride});
-  }
-  return layout;
 }
 
 at::Tensor TensorLayout::view(const c10::Storage& storage) const {

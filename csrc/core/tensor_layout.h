@@ -107,54 +107,6 @@ struct TensorLayout {
   c10::SmallVector<Dim, 4> dims;
 };
 
-// A TensorLayout in half the bytes, for the record of a save. More than four dimensions, or one that does not
-// fit 32 bits, go to the heap.
-class PackedLayout {
- public:
-  PackedLayout() = default;
-  PackedLayout(const PackedLayout&) = delete;
-  ~PackedLayout() { count_ == kOnHeap ? delete whole_ : void(); }
-
-  // Needs a plain storage.
-  void assign(const c10::TensorImpl& tensor) {
-    const auto& shape = compat::sizes_and_strides_of(tensor);
-    const int64_t *sizes = shape.sizes_data(), *strides = shape.strides_data();
-    const auto dim = [&](size_t at) { return TensorLayout::Dim{sizes[at], strides[at]}; };
-    if (count_ == kOnHeap || !pack(shape.size(), dim, compat::offset_of(tensor), tensor.dtype(),
-                                   tensor.is_conj(), tensor.is_neg())) [[unlikely]] {
-      assign(TensorLayout(tensor));
-    }
-  }
-  VPROF_RARE void assign(const TensorLayout& layout);
-  TensorLayout operator()() const;
-
- private:
-  static constexpr uint8_t kMostDims = 4, kOnHeap = 255;
-
-  template <typename Dim>
-  bool pack(size_t count, const Dim& dim, int64_t offset, caffe2::TypeMeta dtype, bool conjugate,
-            bool negative) {
-    uint64_t bits = 0;
-    count_ = std::min<size_t>(count, kMostDims);
-    for (size_t at = 0; at < count_; ++at) {
-      const auto [size, stride] = dim(at);
-      dims_[at] = {static_cast<uint32_t>(size), static_cast<uint32_t>(stride)};
-      bits |= size | stride;
-    }
-    offset_ = offset, dtype_ = dtype, conjugate_ = conjugate, negative_ = negative;
-    return count <= kMostDims && bits <= UINT32_MAX;
-  }
-
-  uint8_t count_ = 0;
-  bool conjugate_ = false, negative_ = false;
-  caffe2::TypeMeta dtype_;
-  int64_t offset_ = 0;
-  union {
-    std::array<std::array<uint32_t, 2>, kMostDims> dims_;
-    TensorLayout* whole_;
-  };
-};
-
 // Whether two layouts of one storage share a byte. Exact, but for patterns so irregular that the search gives
 // up and says yes.
 [[gnu::noinline]] bool overlaps(const TensorLayout& one, const TensorLayout& other);

@@ -261,6 +261,11 @@ void abandon(T& object) {
   std::construct_at(&object);
 }
 
+struct AlreadyHashed {
+  using hash_policy = ska::power_of_two_hash_policy;
+  size_t operator()(uint64_t hash) const { return hash; }
+};
+
 // A map that removes its dead entries whenever it has doubled, which costs a constant time for each entry.
 template <typename Map>
 class Swept : public Map {

@@ -8,7 +8,6 @@ uint8_t index_save(const Locked& lock, Save& save, const c10::TensorImpl& tensor
                    const c10::StorageImpl* storage) {
   uint8_t flags = 0;
   if (storage != nullptr) [[likely]] {
-    save.layout.assign(tensor);
     flags = tracker.saves().index_storage(lock, save, storage) ? kFirstOfStorage : 0;
   }
   if (save.hooked) [[unlikely]] {
@@ -136,7 +135,7 @@ void on_save(SavedVariable& saved, const at::Tensor& variable, bool is_output) {
   tracker.saves().attach_tag(lock, save, saved);
   save.site = hold(lock, site);
   save.time = time;
-  save.device_stream = device_stream;
+  tracker.saves().set_layout(lock, save, storage ? TensorLayout(tensor) : TensorLayout(), device_stream);
   save.thread = thread.number;
   save.version = compat::saved_version(saved);
   save.hooked = saved.has_hooks();

@@ -244,7 +244,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
       if (!comparable) {
         extras_of(lock, *save).displaced = Displaced::Replaced;
       } else {
-        save->layout.assign(layout);
+        tracker.saves().set_layout(lock, *save, layout, save->device_stream());
         extras_of(lock, *save).moved = true;
         save->is_watched_tensor ? old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor))) : void();
         tracker.saves().index_storage(lock, *save, plain_storage(tensor));

@@ -134,7 +134,7 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
     if (!history) {
       const uint64_t key = mix(save.site ? save.site->key : 0, save.name ? save.name->name : "");
       history = std::make_shared<OverwriteHistory>(OverwriteHistory::Subject{
-          layout, counter, save.version, key, save.device_stream.stream, save.is_parameter_watch});
+          layout, counter, save.version, key, save.device_stream().stream, save.is_parameter_watch});
     }
     set_history(lock, save, history);
   }

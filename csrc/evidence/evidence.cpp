@@ -141,7 +141,7 @@ void Evidence::set_tensor(const Save* save, const at::Tensor& tensor) {
     if (save->storage() != nullptr) {
       about.layout = save->layout();
       about.has_shape = true;
-      about.device = save->device_stream.device;
+      about.device = save->device_stream().device;
     }
   }
   if (tensor.defined() && !about.has_shape) {

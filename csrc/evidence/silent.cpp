@@ -380,7 +380,7 @@ void judge_earlier_comparison(ThreadState& thread, Save& save, const Comparison&
   Evidence evidence("silent", thread);
   evidence.set_tensor(&save, {});
   evidence.set_node(*thread.node, nullptr);
-  judge_when_ready(evidence, suspect, save.device_stream.device, {});
+  judge_when_ready(evidence, suspect, save.device_stream().device, {});
 }
 
 }  // namespace vprof

@@ -4,11 +4,15 @@
 
 #include <Python.h>
 
+#include "hooks/slots.h"
+
 namespace vprof {
 
 // Redirects autograd's own functions, in every library loaded so far. Throws if one of them cannot be found.
 // Needs the GIL.
 void hook_autograd();
+// The engine's share of those.
+std::vector<Redirect> engine_redirects();
 
 // The same for autocast's cache and for inference_mode, where this torch allows it.
 void hook_modes();

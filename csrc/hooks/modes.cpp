@@ -4,7 +4,6 @@
 #include "compat/symbols.h"
 #include "evidence/checks.h"
 #include "hooks/hooks.h"
-#include "hooks/slots.h"
 
 namespace vprof {
 namespace {

@@ -29,11 +29,6 @@ struct CachedSite {
   }
 };
 
-struct AlreadyHashed {
-  using hash_policy = ska::power_of_two_hash_policy;
-  size_t operator()(uint64_t hash) const { return hash; }
-};
-
 class Sites {
  public:
   // The site of a stack with this hash, which lasts until the lock is released. For a new stack, it lets go

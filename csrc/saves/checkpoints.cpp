@@ -83,8 +83,7 @@ void Checkpoints::watch_parameter(const Locked& lock, const c10::TensorImpl& wri
   watch.is_parameter_watch = true;
   watch.name = NamedTensorPtr::reclaim_copy(name);
   watch.data = nullptr;
-  watch.device_stream = {};
-  watch.layout.assign(name->layout);
+  tracker.saves().set_layout(lock, watch, name->layout, {});
   tracker.saves().index_storage(lock, watch, storage);
   pin_storage(lock, watch, written);
   watches_.push_back(&watch);

@@ -61,7 +61,7 @@ void FreedNodes::note_destroyed(const Save& save) {
   freed = {thread.node,
            thread.node->sequence_nr(),
            pass.id,
-           {std::move(freed.saved.site), nullptr, save.version, save.device_stream, save.thread, save.time},
+           {std::move(freed.saved.site), nullptr, save.version, save.device_stream(), save.thread, save.time},
            std::move(freed.freed_by),
            pass.call.time};
 }

@@ -25,10 +25,11 @@ VPROF_RARE void drop_rare_parts(Locked& lock, Save& save) {
 
 // In a checked build a freed save is filled with a pattern, so that a stale pointer to it reads wild
 // addresses, and it waits here before it is used again, so that a write through such a pointer is noticed.
-void LiveSaves::quarantine(Save& save) {
+void LiveSaves::quarantine(const Locked& lock, Save& save) {
   constexpr size_t kWaiting = 1024;
   constexpr unsigned char kPoison = 0xDD;
   auto bytes = [](Save* each) { return std::span(reinterpret_cast<unsigned char*>(each), sizeof(Save)); };
+  Layouts::let_go(lock, save.shared_layout);
   std::destroy_at(&save);
   std::ranges::fill(bytes(&save), kPoison);
   quarantined_.push_back(&save);
@@ -57,7 +58,7 @@ Save& LiveSaves::allocate(const Locked& lock) {
     grow_pool();
   }
   Save& save = *std::exchange(free_, free_->neighbour);
-  prefetch_save<4>(free_);
+  prefetch_save<3>(free_);
   static_cast<SaveFlags&>(save) = {};
   save.site = save.freed_by = nullptr;
   save.ByStorage::key = nullptr;
@@ -100,8 +101,9 @@ void LiveSaves::release(Save& save, const Pass* pass) {
 void LiveSaves::for_each_overlapping(const Locked& lock, const c10::StorageImpl* storage,
                                      const TensorLayout& layout, const StorageIndex::Visit& visit) {
   lock.check_held();
-  by_storage_.for_each_near(storage, layout,
-                            [&](Save& save) { overlaps(save.layout(), layout) ? visit(save) : void(); });
+  by_storage_.for_each_near(storage, layout, [&](Save& save) {
+    overlaps(save.shared_layout->layout, layout) ? visit(save) : void();
+  });
 }
 
 void LiveSaves::after_fork(const Locked&) {
@@ -121,7 +123,7 @@ VPROF_HOT void log_read(ThreadState& thread, Save& save) {
                      .tensor = trace->id_of<TensorName>(save.name.get()),
                      .storage = storage_id(save.storage()),
                      .version = save.version,
-                     .device_stream = trace->id_of(save.device_stream),
+                     .device_stream = trace->id_of(save.device_stream()),
                      .kind = EventKind::Read});
     }
   });
@@ -158,12 +160,11 @@ std::shared_ptr<Save> LiveSaves::watch(const c10::TensorImpl* tensor, Site* site
   save.site = hold(lock, site);
   save.data = tensor;
   save.time = time;
-  save.device_stream = device_stream;
+  set_layout(lock, save, storage ? TensorLayout(*tensor) : TensorLayout(), device_stream);
   save.thread = thread.number;
   save.version = tensor ? compat::version_of(*tensor) : 0;
   save.is_watched_tensor = save.overwrite_logged = true;
   if (storage != nullptr) {
-    save.layout.assign(*tensor);
     by_storage_.insert(save, storage);
     pin_storage(lock, save, *tensor);
     save.name = NamedTensorPtr::reclaim_copy(tracker.origins().names.find(lock, storage, *tensor));
@@ -182,7 +183,7 @@ void LiveSaves::discard(Save& save) {
   let_go(lock, save.site);
   let_go(lock, save.freed_by);
   if constexpr (kChecked) {
-    return quarantine(save);
+    return quarantine(lock, save);
   }
   prefetch_save<2>(std::exchange(save.neighbour, std::exchange(free_, &save)));
 }

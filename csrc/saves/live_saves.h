@@ -59,6 +59,11 @@ class alignas(64) LiveSaves {
   // Returns a save to the pool.
   void discard(Save& save);
 
+  // Every save needs this once, and again if it moves, for which it must have left the indexes.
+  void set_layout(const Locked& lock, Save& save, const TensorLayout& layout, DeviceStream device_stream) {
+    layouts_.assign(lock, save.shared_layout, layout, device_stream);
+  }
+
   // Both indexes are needed: `p.data` shares p's storage but not its version counter, and after
   // `p.data = new`, p has its old counter and another storage. The first returns whether no other live save
   // holds this storage.
@@ -105,7 +110,7 @@ class alignas(64) LiveSaves {
   Save*& newest() { return recent_[tracker.last_serial.load(std::memory_order_relaxed) % recent_.size()]; }
   VPROF_RARE void grow_pool();
   void retire(Locked& lock, Save& save);
-  void quarantine(Save& save);
+  void quarantine(const Locked& lock, Save& save);
   VPROF_RARE void forget_rare_facts(Save& save);
 
   Save* free_ = nullptr;
@@ -113,6 +118,7 @@ class alignas(64) LiveSaves {
   const Save* arriving_ = nullptr;    // see release()
   std::atomic<const void*> tag_type_{nullptr};
   SaveIndex<void> by_counter_;
+  Layouts layouts_;
   StorageIndex by_storage_;
   std::deque<Save*> quarantined_;
   std::unordered_map<const Save*, std::shared_ptr<torch::autograd::ForwardGrad>>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "origins/origins.h"
+#include "saves/layouts.h"
 #include "saves/save_index.h"
 
 namespace vprof {
@@ -67,16 +68,20 @@ class ExtrasPointer {
 };
 
 struct SaveFlags {
-  bool hooked = false;              // under saved-tensor hooks
-  bool replay = false;              // made by a non-reentrant checkpoint's recomputation
-  bool is_parameter_watch = false;  // see checkpoints.h
+  bool hooked = false;  // under saved-tensor hooks
+  bool replay = false;  // made by a non-reentrant checkpoint's recomputation
+
   bool counted_checkpoint = false;  // an input of a reentrant checkpoint
-  bool is_watched_tensor = false;   // see LiveSaves::watch
+
   bool released = false;
-  bool has_forward_grad = false;
+
   bool sorted = false;            // under the lock; see storage_index.h
   bool exempt = false;            // under the lock; backward will not depend on the saved values being intact
   bool overwrite_logged = false;  // under the lock
+  // These share a byte, so they are set only before another thread can reach the save.
+  bool is_parameter_watch : 1 = false;  // see checkpoints.h
+  bool is_watched_tensor : 1 = false;   // see LiveSaves::watch
+  bool has_forward_grad : 1 = false;
 };
 
 struct SaveHead {
@@ -99,7 +104,7 @@ using ByCounter = Link<void>;
 
 // Owned by its SavedVariable, and pooled. Ordered so that backward touches only two cache lines of a usual
 // one.
-struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
+struct alignas(64) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   union {
     // Until it is released: the TensorImpl that autograd keeps, never dereferenced.
     const void* data = nullptr;
@@ -109,10 +114,9 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
 
   uint64_t serial = 0;
   uint64_t time = 0;
-  DeviceStream device_stream;
+  SharedLayout* shared_layout = nullptr;  // held
   uint32_t version = 0;
   uint32_t thread = 0;
-  PackedLayout layout;  // valid where storage() is not null
 
   std::shared_ptr<OverwriteHistory> history;  // under the lock
   ExtrasPointer extras;
@@ -127,15 +131,18 @@ struct alignas(128) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
     check_live();
     return ByStorage::key;
   }
+  // Valid where storage() is not null.
+  TensorLayout layout() const { return shared_layout->layout; }
+  DeviceStream device_stream() const { return shared_layout->device_stream; }
   Moment moment() const {
     check_live();
-    return {SitePtr::reclaim_copy(site), nullptr, version, device_stream, thread, time};
+    return {SitePtr::reclaim_copy(site), nullptr, version, device_stream(), thread, time};
   }
   // The backward call that released the save.
   Moment freeing() const {
     return {.site = SitePtr::reclaim_copy(freed_by), .time = freed_by ? freed_at : 0};
   }
 };
-static_assert(sizeof(SaveHead) == 56 && sizeof(Save) == 256);
+static_assert(sizeof(Save) == 192);
 
 }  // namespace vprof

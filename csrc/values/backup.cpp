@@ -154,7 +154,7 @@ const char* Backups::reason_for(const Locked& lock, const Save& save, const Repa
   if (save.is_parameter_watch && (!save.name->parameter || this_thread().pass != nullptr)) {
     return unrepaired::kRecomputation;
   }
-  return warms_graph_up(write_, save.device_stream.stream) ? unrepaired::kGraphCapture : reason_;
+  return warms_graph_up(write_, save.device_stream().stream) ? unrepaired::kGraphCapture : reason_;
 }
 
 const char* Repairs::standing_reason(const Locked&, const Save& save) const {

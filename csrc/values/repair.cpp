@@ -169,7 +169,7 @@ Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Ten
     return {.unrepaired = unrepaired::kUnsupported};
   }
   // A save whose history is no longer followed has left the index, and so does not learn of these.
-  if (!layout.same_shape(save.layout()) || result.device() != save.device_stream.device ||
+  if (!layout.same_shape(save.layout()) || result.device() != save.device_stream().device ||
       !layout.view(result.storage()).defined()) {
     return {.unrepaired = unrepaired::kDisplaced};
   }

@@ -97,6 +97,29 @@ def test_memory_is_flat_and_new_code_adds_little(tmp_path):
     assert same_code < 200 and new_code < 4096, result.stdout
 
 
+def test_a_leaked_save_costs_little_and_a_layout_that_is_gone_nothing(tmp_path):
+    source = """
+        import torch, torch_vprof
+        weight, data, kept = torch.ones(1, requires_grad=True), torch.ones(200_000), []
+
+        def growth(step):
+            resident = []
+            for start in 0, 100_000:
+                for at in range(start, start + 100_000):
+                    step(at)
+                resident.append(int(open("/proc/self/statm").read().split()[1]) * 4096)
+            return (resident[1] - resident[0]) // 100_000
+
+        plain = growth(lambda at: kept.append(weight.exp()))
+        with torch_vprof.record():
+            print(growth(lambda at: weight * data[at]))
+            print(growth(lambda at: kept.append(weight.exp())) - plain)
+    """
+    result = run([sys.executable, script(tmp_path, source)], tmp_path)
+    new_layout, leaked_save = map(int, result.stdout.split())
+    assert new_layout < 20 and leaked_save < 270, result.stdout
+
+
 def test_a_program_may_record_to_ever_new_paths(tmp_path):
     before = len(os.listdir("/proc/self/fd"))
     for number in range(100):
