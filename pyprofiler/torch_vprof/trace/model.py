@@ -1,4 +1,7 @@
-"""What a trace's status and evidence say, as plain values. docs/format.md defines each field."""
+"""What a trace's status and evidence say, as plain values. docs/format.md defines each field.
+
+`records.decode` reads a plain field from the JSON key of the same name, so renaming one changes the format.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

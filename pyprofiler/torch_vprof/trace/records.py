@@ -1,9 +1,11 @@
 """Split the evidence or the symbols section into its checksummed records."""
 
 import json
+import math
 import struct
 from collections import defaultdict
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -113,6 +115,44 @@ def count(fields: Json, key: str) -> int:
     return value
 
 
+def real(fields: Json, key: str) -> float | None:
+    # JSON writes 2.0 as 2 as readily, and Python's parser lets NaN through.
+    number = fields.get(key)
+    try:
+        return float(number) if number is not None and math.isfinite(number) else None
+    except (TypeError, OverflowError):
+        raise BadRecord from None
+
+
+def shape(fields: Json, key: str) -> tuple[int, ...] | None:
+    return None if fields.get(key) is None else items(fields, key, int)
+
+
+_READERS: dict[object, Callable[[Json, str], object]] = {
+    str: lambda fields, key: required(fields, key, str),
+    str | None: lambda fields, key: optional(fields, key, str),
+    bool: lambda fields, key: bool(fields.get(key)),
+    bool | None: lambda fields, key: optional(fields, key, bool),
+    int: count,
+    int | None: lambda fields, key: optional(fields, key, int),
+    float: lambda fields, key: real(fields, key) or 0,
+    float | None: real,
+    tuple[str, ...]: lambda fields, key: items(fields, key, str),
+    tuple[bool, ...]: lambda fields, key: tuple(map(bool, optional(fields, key, list) or ())),
+    tuple[int, ...] | None: shape,
+}
+
+
+def decode(kind: type[T], fields: Json, /, **given: object) -> T:
+    """Make a dataclass or a named tuple. A field that is not given is read by its name and its annotation."""
+    return kind(*[given[name] if name in given else read(fields, name) for name, read in _readers(kind)])
+
+
+@cache
+def _readers(kind: type) -> list[tuple[str, Any]]:
+    return [(name, _READERS.get(annotation)) for name, annotation in kind.__annotations__.items()]
+
+
 # The ranks of a job run the same code, so they share stacks and frames instead of parsing each anew.
 @lru_cache(maxsize=2048)
 def _stack(payloads: tuple[bytes, ...]) -> tuple[Frame, ...]:
@@ -122,19 +162,4 @@ def _stack(payloads: tuple[bytes, ...]) -> tuple[Frame, ...]:
 @lru_cache(maxsize=8192)
 def _frame(payload: bytes) -> Frame:
     fields = parse(payload)
-    function = required(fields, "function", str)
-    return Frame(
-        file=required(fields, "file", str),
-        line=count(fields, "line"),
-        function=function,
-        qualname=optional(fields, "qualname", str) or function,
-        origin=required(fields, "origin", str),
-        source=items(fields, "source", str),
-        end_line=optional(fields, "end_line", int),
-        column=optional(fields, "column", int),
-        end_column=optional(fields, "end_column", int),
-        subscript=bool(fields.get("subscript")),
-        takes_inplace=bool(fields.get("takes_inplace")),
-        grad_switched=bool(fields.get("grad_switched")),
-        edited=bool(fields.get("edited")),
-    )
+    return decode(Frame, fields, qualname=optional(fields, "qualname", str) or fields.get("function"))

@@ -13,10 +13,10 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from torch_vprof.trace import format
-from torch_vprof.trace.evidence import decode_evidence, decode_tally, decode_tensor, worst_values
+from torch_vprof.trace.evidence import decode_evidence, decode_tally, worst_values
 from torch_vprof.trace.format import Record
 from torch_vprof.trace.model import Evidence, TensorInfo, Values
-from torch_vprof.trace.records import BadRecord, Records, parse
+from torch_vprof.trace.records import BadRecord, Records, decode, parse
 
 REMEMBERED_PATTERNS = 1 << 13
 
@@ -68,10 +68,10 @@ def summarizer(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes 
     stacks = _token(tuple(records.of(Record.FRAME).items()), tuple(records.of(Record.STACK).items()))
 
     def summarize(payload: bytes, tally: bytes | None) -> RecordSummary:
-        decode = partial(decode_evidence, payload, tally, records, step_is_marks)
+        in_full = partial(decode_evidence, payload, tally, records, step_is_marks)
         match = _RECORD.fullmatch(payload)
         if match is None or tally is None or len(tally) < _FULL_TALLY:
-            return _whole(decode())
+            return _whole(in_full())
         head, tensor_json, moments, time, passes, marks, rest, tail = match.groups()
         shared = _MOMENT.sub(b'"time":0}', moments + rest + tail)
         values = worst_values(tally[format.TALLY.size :])
@@ -85,10 +85,10 @@ def summarizer(records: Records, step_is_marks: bool) -> Callable[[bytes, bytes 
                 blank = b"%s%s%s}" % (head, tensor_json, shared)
                 pattern = _patterns[key] = Pattern(decode_evidence(blank, tally, records, False))
         except BadRecord:
-            return _whole(decode())
+            return _whole(in_full())
         occurrences, last_step, _ = decode_tally(tally, step_is_marks)
         first_step = int(marks if step_is_marks else passes)
-        return RecordSummary(pattern, tensor, values, occurrences, first_step, last_step, int(time), decode)
+        return RecordSummary(pattern, tensor, values, occurrences, first_step, last_step, int(time), in_full)
 
     return summarize
 
@@ -109,5 +109,5 @@ def _tensor(payload: bytes) -> tuple[TensorInfo | None, object]:
     """Give the tensor, and the part of it that belongs to the pattern."""
     if payload == b"null":
         return None, None
-    tensor = decode_tensor(parse(payload))
+    tensor = decode(TensorInfo, parse(payload))
     return tensor, (tensor.name, tensor.owner, tensor.dtype)

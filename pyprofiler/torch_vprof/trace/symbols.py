@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from torch_vprof.trace import format
 from torch_vprof.trace.format import Record
 from torch_vprof.trace.model import Frame
-from torch_vprof.trace.records import BadRecord, Json, Records, optional, parse, required
+from torch_vprof.trace.records import BadRecord, Json, Records, count, decode, parse, required
 
 T = TypeVar("T")
 
@@ -43,30 +44,25 @@ class Symbols:
 def decode_symbols(data: bytes) -> Symbols:
     records = Records(data)
 
-    def table(kind: Record, decode: Callable[[Json], T]) -> dict[int, T]:
+    def table(kind: Record, read: Callable[[Json], T]) -> dict[int, T]:
         decoded = {}
         for number, payload in records.of(kind).items():
             try:
                 if not 0 < number <= _MAX_ID:
                     raise BadRecord
-                decoded[number] = decode(parse(payload))
+                decoded[number] = read(parse(payload))
             except BadRecord:
                 records.intact = False
         return decoded
 
     def site(fields: Json) -> Site:
-        return Site(records.stack(optional(fields, "stack", int) or 0), optional(fields, "module", str))
+        return decode(Site, fields, stack=records.stack(count(fields, "stack")))
 
-    def tensor(fields: Json) -> NamedTensor:
-        return NamedTensor(optional(fields, "name", str), optional(fields, "model", str))
-
-    def device_stream(fields: Json) -> DeviceStream:
-        return DeviceStream(optional(fields, "device", str), optional(fields, "stream", int))
-
+    device_streams = table(Record.DEVICE_STREAM, partial(decode, DeviceStream))
     return Symbols(
         sites=table(Record.SITE, site),
-        tensors=table(Record.TENSOR, tensor),
+        tensors=table(Record.TENSOR, partial(decode, NamedTensor)),
         operators=table(Record.OPERATOR, lambda fields: required(fields, "name", str)),
-        device_streams={0: DeviceStream("cpu", None), **table(Record.DEVICE_STREAM, device_stream)},
+        device_streams={0: DeviceStream("cpu", None), **device_streams},
         intact=records.intact,
     )
