@@ -67,47 +67,47 @@ class Report:
     @cached_property
     def findings(self) -> pd.DataFrame:
         """One row per finding, with the list of its ranks."""
-        return table(rows.FINDINGS, rows.findings(self._job))
+        return table(rows.findings(self._job))
 
     @cached_property
     def offenders(self) -> pd.DataFrame:
         """One row per rank and finding."""
-        return table(rows.OFFENDERS, rows.offenders(self._job))
+        return table(rows.offenders(self._job))
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
         """One row per trace."""
-        return table(rows.RANKS, rows.ranks(self._job))
+        return table(rows.ranks(self._job))
 
     @cached_property
     def blind_spots(self) -> pd.DataFrame:
         """What could not be checked: one row per reason, with its ranks and one place."""
-        return table(rows.BLIND_SPOTS, rows.blind_spots(self._job))
+        return table(rows.blind_spots(self._job))
 
     @cached_property
     def writes(self) -> pd.DataFrame:
         """How often each line writes in place, per rank and operator."""
-        return table(log_rows.WRITES, log_rows.writes(self._profile))
+        return table(log_rows.writes(self._profile))
 
     @cached_property
     def saves(self) -> pd.DataFrame:
         """How many bytes each line keeps for backward, per rank and module, summed over the steps."""
-        return table(log_rows.SAVES, log_rows.saves(self._profile))
+        return table(log_rows.saves(self._profile))
 
     @cached_property
     def saves_by_step(self) -> pd.DataFrame:
         """How many bytes each step keeps for backward, per rank."""
-        return table(log_rows.SAVES_BY_STEP, log_rows.saves_by_step(self._profile))
+        return table(log_rows.saves_by_step(self._profile))
 
     @cached_property
     def near_misses(self) -> pd.DataFrame:
         """Live saves that were overwritten but never read, per rank and pair of lines."""
-        return table(log_rows.NEAR_MISSES, log_rows.near_misses(self._profile))
+        return table(log_rows.near_misses(self._profile))
 
     @cached_property
     def coverage(self) -> pd.DataFrame:
         """How much of each trace's run the profile stands on."""
-        return table(log_rows.COVERAGE, log_rows.coverage(self._profile.coverage))
+        return table(log_rows.coverage(self._profile.coverage))
 
     def events(self, rank: int | None = None) -> pd.DataFrame:
         """The events that one rank's ring still holds, oldest first. By default, the lowest rank's."""
@@ -123,7 +123,7 @@ class Report:
         job = self._job if rank is None else only_rank(self._job, operator.index(rank))
         found = history(job, name, self._scheduler)
         _warn_of_losses([part.coverage for part in found.parts], found.unreadable)
-        return table(log_rows.HISTORY, log_rows.entries(found))
+        return table(log_rows.entries(found))
 
     def to_dict(self) -> dict[str, Any]:
         """What `vprof analyze --format json` prints."""

@@ -14,7 +14,7 @@ from torch_vprof.commands.reading import (
     trace_options,
     warn_of_omissions,
 )
-from torch_vprof.reports.formats import FORMATS
+from torch_vprof.reports.formats import FORMATS, render
 
 
 @click.command()
@@ -58,7 +58,7 @@ def analyze(
             tolerance=tolerance,
             check_rings=True,
         )
-        content = FORMATS[form](job, to_stdout(output) and wants_color(sys.stdout))
+        content = render(form, job, to_stdout(output) and wants_color(sys.stdout))
     if form != "text" or not to_stdout(output):
         warn_of_omissions(job)
     emit(content, output)

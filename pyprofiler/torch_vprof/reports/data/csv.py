@@ -14,8 +14,9 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 def render(job: Job) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(rows.OFFENDERS)
-    for row in rows.offenders(job):
+    offenders = rows.offenders(job)
+    writer.writerow(offenders.columns)
+    for row in offenders.rows:
         writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in row)
     return out.getvalue()
 

@@ -23,7 +23,7 @@ def dumps(document: dict[str, Any]) -> str:
 def job_to_dict(job: Job) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
-        "ranks": [_member(member) for member in job.members],
+        "ranks": [member_to_dict(member) for member in job.members],
         "missing_ranks": list(job.missing_ranks),
         "findings": [finding_to_dict(finding) for finding in job.findings],
         "blind_spots": [_blind_spot(spot) for spot in blind_spots(job.traces)],
@@ -64,7 +64,7 @@ def _blind_spot(spot: JobBlindSpot) -> dict[str, Any]:
     }
 
 
-def _member(member: Member) -> dict[str, Any]:
+def member_to_dict(member: Member) -> dict[str, Any]:
     trace = member.trace
     return {
         "rank": member.rank,

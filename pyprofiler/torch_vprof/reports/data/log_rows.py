@@ -8,97 +8,66 @@ from torch_vprof.analysis.log.events import Line
 from torch_vprof.analysis.log.history import History
 from torch_vprof.analysis.log.stats import Profile, Row, Sizes
 from torch_vprof.reports.data.json import SCHEMA, left_out
-from torch_vprof.reports.data.rows import Cells, Columns
+from torch_vprof.reports.data.rows import Table
 from torch_vprof.trace.ring import Coverage
 
-_LINE: Columns = {"file": str, "line": int, "function": str}
-WRITES: Columns = {"rank": int, **_LINE, "op": str, "count": int, "bytes": int, "partial": bool}
-_SIZES: Columns = dict.fromkeys(Sizes._fields, int)
-SAVES: Columns = {"rank": int, **_LINE, "module": str, "count": int, **_SIZES, "partial": bool}
-SAVES_BY_STEP: Columns = {"rank": int, "step": int, **_SIZES, "partial": bool}
-NEAR_MISSES: Columns = {
-    "rank": int,
-    "write_file": str,
-    "write_line": int,
-    "write_op": str,
-    "saved_file": str,
-    "saved_line": int,
-    "tensor": str,
-    "module": str,
-    "count": int,
-    "partial": bool,
-}
-COVERAGE: Columns = {
-    "rank": int,
-    "events": int,
-    "overwritten": int,
-    "damaged": int,
-    "first_step_held": int,
-    "last_step_held": int,
-    "partial": bool,
-    "path": str,
-}
-HISTORY: Columns = {
-    "rank": int,
-    "event": int,
-    "time": int,
-    "step": int,
-    "kind": str,
-    "version": int,
-    "op": str,
-    **_LINE,
-    "module": str,
-    "tensor": str,
-    "model": str,
-    "storage": int,
-    "partial": bool,
-    "path": str,
-}
+
+def writes(profile: Profile) -> Table:
+    rows = (
+        (rank, *row.at[:3], row.op, row.count, row.sizes.bytes, partial)
+        for rank, row, partial in _ranked(profile.writes, profile)
+    )
+    return Table(("rank", "file", "line", "function", "op", "count", "bytes", "partial"), rows)
 
 
-def writes(profile: Profile) -> Iterator[Cells]:
-    for rank, row, partial in _ranked(profile.writes, profile):
-        yield (rank, *row.at[:3], row.op, row.count, row.sizes.bytes, partial)
+def saves(profile: Profile) -> Table:
+    ranked = _ranked(profile.saves, profile)
+    rows = ((rank, *row.at, row.count, *row.sizes, partial) for rank, row, partial in ranked)
+    return Table(("rank", *Line._fields, "count", *Sizes._fields, "partial"), rows)
 
 
-def saves(profile: Profile) -> Iterator[Cells]:
-    for rank, row, partial in _ranked(profile.saves, profile):
-        yield (rank, *row.at, row.count, *row.sizes, partial)
-
-
-def saves_by_step(profile: Profile) -> Iterator[Cells]:
+def saves_by_step(profile: Profile) -> Table:
     holed = {ring.rank for ring in profile.coverage if ring.damaged or ring.dropped}
-    for rank, step, sizes in profile.steps:
-        yield (rank, step, *sizes, rank in holed)
+    rows = ((rank, step, *sizes, rank in holed) for rank, step, sizes in profile.steps)
+    return Table(("rank", "step", *Sizes._fields, "partial"), rows)
 
 
-def near_misses(profile: Profile) -> Iterator[Cells]:
+def near_misses(profile: Profile) -> Table:
+    rows = []
     for rank, row, partial in _ranked(profile.near_misses, profile):
         saved = row.saved or Line()
-        yield (rank, *row.at[:2], row.op, *saved[:2], row.tensor, saved.module, row.count, partial)
+        rows.append((rank, *row.at[:2], row.op, *saved[:2], row.tensor, saved.module, row.count, partial))
+    places = "write_file", "write_line", "write_op", "saved_file", "saved_line"
+    return Table(("rank", *places, "tensor", "module", "count", "partial"), rows)
 
 
-def coverage(rings: Iterable[Coverage]) -> Iterator[Cells]:
+def coverage(rings: Iterable[Coverage]) -> Table:
+    rows = []
     for ring in rings:
         steps = ring.first_step, ring.last_step
-        yield (ring.rank, ring.events, ring.overwritten, ring.damaged, *steps, ring.partial, ring.path)
+        rows.append((ring.rank, ring.events, ring.overwritten, ring.damaged, *steps, ring.partial, ring.path))
+    held = "first_step_held", "last_step_held"
+    return Table(("rank", "events", "overwritten", "damaged", *held, "partial", "path"), rows)
 
 
-def entries(history: History) -> Iterator[Cells]:
-    for part in history.parts:
-        ring = part.coverage
-        for entry in part.entries:
-            yield (ring.rank, *entry[:6], *entry.at, *entry[7:], ring.partial, ring.path)
+def entries(history: History) -> Table:
+    rows = (
+        (part.coverage.rank, *entry[:6], *entry.at, *entry[7:], part.coverage.partial, part.coverage.path)
+        for part in history.parts
+        for entry in part.entries
+    )
+    event = "event", "time", "step", "kind", "version", "op"
+    return Table(("rank", *event, *Line._fields, "tensor", "model", "storage", "partial", "path"), rows)
 
 
 def profile_to_dict(job: Job, profile: Profile) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
-        "writes": _records(WRITES, writes(profile)),
-        "saves": _records(SAVES, saves(profile)),
-        "saves_by_step": _records(SAVES_BY_STEP, saves_by_step(profile)),
-        "near_misses": _records(NEAR_MISSES, near_misses(profile)),
-        "coverage": _records(COVERAGE, coverage(profile.coverage)),
+        "writes": writes(profile).records(),
+        "saves": saves(profile).records(),
+        "saves_by_step": saves_by_step(profile).records(),
+        "near_misses": near_misses(profile).records(),
+        "coverage": coverage(profile.coverage).records(),
         **left_out(job),
     }
 
@@ -107,14 +76,10 @@ def history_to_dict(job: Job, history: History) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "tensor": history.name,
-        "history": _records(HISTORY, entries(history)),
-        "coverage": _records(COVERAGE, coverage(part.coverage for part in history.parts)),
+        "history": entries(history).records(),
+        "coverage": coverage(part.coverage for part in history.parts).records(),
         **left_out(job),
     }
-
-
-def _records(columns: Columns, cells: Iterable[Cells]) -> list[dict[str, object]]:
-    return [dict(zip(columns, row, strict=True)) for row in cells]
 
 
 def _ranked(rows: Sequence[Row], profile: Profile) -> Iterator[tuple[int, Row, bool]]:

@@ -1,97 +1,61 @@
-"""The rows of a job's tables as plain values, so that JSON and CSV need no pandas."""
+"""A job's tables as plain values, so that JSON and CSV need no pandas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.job.blind_spots import blind_spots as joined_blind_spots
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.reports.data.findings_json import stack_to_list
+from torch_vprof.reports.data.json import member_to_dict
 
-Columns = dict[str, type]
-Cells = tuple[object, ...]
-
-_FINDING: Columns = {
-    "kind": str,
-    "cause": str,
-    "write_file": str,
-    "write_line": int,
-    "write_op": str,
-    "saved_file": str,
-    "saved_line": int,
-    "tensor": str,
-    "module": str,
-    "count": int,
-    "first_step": int,
-    "last_step": int,
-    "effect": float,
-}
-FINDINGS: Columns = {"ranks": list, **_FINDING}
-OFFENDERS: Columns = {"rank": int, **_FINDING}
-RANKS: Columns = {
-    "rank": int,
-    "host": str,
-    "status": str,
-    "steps": int,
-    "events": int,
-    "overwritten": int,
-    "findings": int,
-    "restart": int,
-    "reason": str,
-    "path": str,
-    "saves": int,
-    "writes": int,
-    "audited_steps": int,
-}
-BLIND_SPOTS: Columns = {
-    "reason": str,
-    "count": int,
-    "ranks": list,
-    "file": str,
-    "line": int,
-    "stack": list,
-    "write_stack": list,
-}
+_FINDING = (
+    *("kind", "cause", "write_file", "write_line", "write_op", "saved_file", "saved_line", "tensor"),
+    *("module", "count", "first_step", "last_step", "effect"),
+)
+_RANKS = (
+    *("rank", "host", "status", "steps", "events", "overwritten", "findings", "restart", "reason", "path"),
+    *("saves", "writes", "audited_steps"),
+)
 
 
-def findings(job: Job) -> Iterator[Cells]:
-    for finding in job.findings:
-        yield (list(finding.ranks), *_cells(finding))
+class Table(NamedTuple):
+    """A column's name decides its type, in tables.py."""
+
+    columns: Sequence[str]
+    rows: Iterable[Sequence[object]]
+
+    def records(self) -> list[dict[str, object]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 
 
-def offenders(job: Job) -> Iterator[Cells]:
-    for rank, members in groupby(job.members, lambda member: member.rank):
-        for finding in merge(finding for member in members for finding in member.findings):
-            yield (rank, *_cells(finding))
+def findings(job: Job) -> Table:
+    return Table(("ranks", *_FINDING), ((list(each.ranks), *_cells(each)) for each in job.findings))
 
 
-def ranks(job: Job) -> Iterator[Cells]:
-    for member in job.members:
-        trace = member.trace
-        yield (
-            member.rank,
-            trace.identity.host,
-            trace.status,
-            trace.steps,
-            trace.events,
-            trace.overwritten,
-            len(member.findings),
-            member.restart,
-            trace.reason,
-            trace.path,
-            trace.saves,
-            trace.writes,
-            trace.audited_steps,
-        )
+def offenders(job: Job) -> Table:
+    rows = (
+        (rank, *_cells(finding))
+        for rank, members in groupby(job.members, lambda member: member.rank)
+        for finding in merge(finding for member in members for finding in member.findings)
+    )
+    return Table(("rank", *_FINDING), rows)
 
 
-def blind_spots(job: Job) -> Iterator[Cells]:
+def ranks(job: Job) -> Table:
+    return Table(_RANKS, ([each[column] for column in _RANKS] for each in map(member_to_dict, job.members)))
+
+
+def blind_spots(job: Job) -> Table:
+    rows = []
     for spot in joined_blind_spots(job.traces):
         frame = spot.location.shown
         stacks = stack_to_list(spot.location), stack_to_list(spot.write)
         place = (frame.file, frame.line) if frame else (None, None)
-        yield (spot.reason, spot.occurrences, list(spot.ranks), *place, *stacks)
+        rows.append((spot.reason, spot.occurrences, list(spot.ranks), *place, *stacks))
+    return Table(("reason", "count", "ranks", "file", "line", "stack", "write_stack"), rows)
 
 
 def encodable(text: str) -> str:
@@ -99,6 +63,6 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _cells(finding: Finding) -> Cells:
+def _cells(finding: Finding) -> list[object]:
     onset = finding.onset
-    return tuple(getattr(onset if column in onset._fields else finding, column) for column in _FINDING)
+    return [getattr(onset if column in onset._fields else finding, column) for column in _FINDING]
