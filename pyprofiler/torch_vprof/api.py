@@ -41,7 +41,7 @@ def analyze(
     `scheduler` is the address of a Dask scheduler, or a client. `run=1` picks the run before the newest.
     Raises `TraceError` where no trace can be read.
     """
-    accepted = config.of_project().accepted.with_options(ignore, tolerance)
+    accepted = config.of_project().with_options(ignore, tolerance)
     job = load_job(
         find_traces(_flatten(paths)),
         run=operator.index(run),

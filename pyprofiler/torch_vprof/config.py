@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import accumulate, chain
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_vprof.sizes import DEFAULT_MAX_BYTES, checked_max_bytes, parse_size
 
@@ -26,39 +26,31 @@ class ConfigError(ValueError):
     """A pyproject.toml cannot be used. The message names the file and the cause."""
 
 
-class Accepted(NamedTuple):
+class Project(NamedTuple):
+    """The fields have the names of a recording's settings."""
+
     ignore: tuple[str, ...] = ()
     tolerance: float = 0.0
-
-    def with_options(self, ignore: str | Iterable[str], tolerance: float | None) -> "Accepted":
-        """Patterns add to these, and a tolerance replaces this one."""
-        return Accepted(
-            (*self.ignore, *_checked_ignore(ignore)),
-            self.tolerance if tolerance is None else _checked_tolerance(tolerance),
-        )
-
-
-class Project(NamedTuple):
-    accepted: Accepted = Accepted()
     strict: bool = False
     audit: bool | None = None
     max_bytes: int = DEFAULT_MAX_BYTES
 
-    def recording_options(
+    def with_options(
         self,
         ignore: str | Iterable[str] = (),
         tolerance: float | None = None,
         strict: bool | None = None,
         audit: bool | None = None,
         max_bytes: int | None = None,
-    ) -> dict[str, Any]:
-        """By the names of a recording's settings. An option that is None is left to the project."""
-        return {
-            **self.accepted.with_options(ignore, tolerance)._asdict(),
-            "strict": self.strict if strict is None else bool(strict),
-            "audit": self.audit if audit is None else bool(audit),
-            "max_bytes": self.max_bytes if max_bytes is None else max_bytes,
-        }
+    ) -> "Project":
+        """Patterns add to these. Any other option replaces the project's, unless it is None."""
+        return Project(
+            (*self.ignore, *_checked_ignore(ignore)),
+            self.tolerance if tolerance is None else _checked_tolerance(tolerance),
+            self.strict if strict is None else bool(strict),
+            self.audit if audit is None else bool(audit),
+            self.max_bytes if max_bytes is None else max_bytes,
+        )
 
 
 def of_project(folder: str | os.PathLike[str] = ".") -> Project:
@@ -115,7 +107,8 @@ def _parse(file: str, data: bytes) -> Project | None:
         raise ConfigError(f"{file}: [tool.vprof] has the unknown key {unknown[0]!r}; it takes {known}")
     try:
         return Project(
-            Accepted().with_options(table.get("ignore", ()), table.get("tolerance")),
+            ignore=_checked_ignore(table.get("ignore", ())),
+            tolerance=_checked_tolerance(table.get("tolerance", 0.0)),
             strict=bool(_switch(table, "strict")),
             audit=_switch(table, "audit"),
             max_bytes=_max_bytes(table.get("max-bytes", DEFAULT_MAX_BYTES)),

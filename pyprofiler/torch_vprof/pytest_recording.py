@@ -115,6 +115,6 @@ def _options(config: pytest.Config) -> dict[str, Any]:
     try:
         project = of_project(here if here.is_relative_to(root) else root)
         # A finding fails its test in any case, and a test that goes on can show more than one.
-        return project.recording_options(ignore, tolerance, strict=False)
+        return project.with_options(ignore, tolerance, strict=False)._asdict()
     except ValueError as error:
         raise pytest.UsageError(f"--vprof: {error}") from error

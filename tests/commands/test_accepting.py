@@ -108,7 +108,7 @@ def test_the_tolerance_never_hides_an_error_or_a_change_of_unknown_size(tmp_path
 )
 def test_the_table_reads_the_same_however_it_is_saved(text, tmp_path):
     (tmp_path / "pyproject.toml").write_bytes(text.encode())
-    assert config.of_project(tmp_path).accepted == (("stale",), 1e-6)
+    assert config.of_project(tmp_path) == config.Project(("stale",), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_bad_table_is_named_and_stops_commands_but_not_training(data, words, p
 
 def test_a_broken_file_that_never_names_us_is_passed_over(project):
     (project / "pyproject.toml").write_text("[project")
-    assert config.of_project().accepted == (("stale",), 1e-6)
+    assert config.of_project() == config.Project(("stale",), 1e-6)
 
 
 def test_bad_options_are_refused():

@@ -314,7 +314,7 @@ def test_brackets_and_dots_in_strings_and_comments_are_no_nesting(tmp_path):
         f'# {deep}\n[tool.vprof]\nignore = [\'{deep}\', "\\"{deep}", \'\'\'\n{deep}\'\'\', """\n"{deep}"""]'
     )
     (tmp_path / "pyproject.toml").write_text(f"{text}\n[tool.sweep]\nrates = [{'0.1, ' * 100}]")
-    assert len(config.of_project(tmp_path).accepted.ignore) == 4
+    assert len(config.of_project(tmp_path).ignore) == 4
 
 
 def test_an_audit_hook_that_wants_a_lock_of_the_steps_stops_only_the_recorder(tmp_path):

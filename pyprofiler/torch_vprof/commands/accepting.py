@@ -24,16 +24,9 @@ def accept_options(command: Command) -> Command:
     return ignore(tolerance(command))
 
 
-def project() -> config.Project:
+def project(ignore: tuple[str, ...] = (), tolerance: float | None = None) -> config.Project:
+    """The project's own settings, joined with the flags."""
     try:
-        return config.of_project()
-    except config.ConfigError as error:
-        raise Failure(str(error)) from error
-
-
-def accepted(ignore: tuple[str, ...], tolerance: float | None) -> config.Accepted:
-    """Join the flags with the project's own settings."""
-    try:
-        return project().accepted.with_options(ignore, tolerance)
+        return config.of_project().with_options(ignore, tolerance)
     except ValueError as error:
         raise Failure(str(error)) from error

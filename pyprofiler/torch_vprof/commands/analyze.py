@@ -1,10 +1,11 @@
 """`vprof analyze`."""
 
 import sys
+from typing import Any
 
 import click
 
-from torch_vprof.commands.accepting import accept_options, accepted
+from torch_vprof.commands.accepting import accept_options, project
 from torch_vprof.commands.reading import (
     Failure,
     emit,
@@ -32,11 +33,9 @@ def analyze(
     paths: tuple[str, ...],
     form: str,
     output: str | None,
-    rank: int | None,
-    run: int,
-    scheduler: object,
     ignore: tuple[str, ...],
     tolerance: float | None,
+    **options: Any,
 ) -> None:
     """Report the findings in trace files, folders or globs.
 
@@ -47,17 +46,9 @@ def analyze(
 
     if form == "parquet" and to_stdout(output) and sys.stdout.isatty():
         raise Failure("Parquet is not text; name a file with -o")
-    ignore, tolerance = accepted(ignore, tolerance)
+    accepted = project(ignore, tolerance)
     with reading():
-        job = load(
-            paths,
-            rank=rank,
-            run=run,
-            scheduler=scheduler,
-            ignore=ignore,
-            tolerance=tolerance,
-            check_rings=True,
-        )
+        job = load(paths, ignore=accepted.ignore, tolerance=accepted.tolerance, check_rings=True, **options)
         content = render(form, job, to_stdout(output) and wants_color(sys.stdout))
     if form != "text" or not to_stdout(output):
         warn_of_omissions(job)

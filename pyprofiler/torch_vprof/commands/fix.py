@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from torch_vprof.commands.accepting import accept_options, accepted, project
+from torch_vprof.commands.accepting import accept_options, project
 from torch_vprof.commands.reading import Failure, emit, to_stdout
-from torch_vprof.commands.run import recording_environment, resolved
+from torch_vprof.commands.run import resolved
 from torch_vprof.recording.settings import Settings
 from torch_vprof.reports.prose.safe import terminal_text
 
@@ -69,9 +69,8 @@ def fix(
     from torch_vprof.verifying.running import Command
     from torch_vprof.verifying.search import find_patches
 
-    ignore, tolerance = accepted(ignore, tolerance)
-    defaults = project()
-    audit = defaults.audit is not False if audit is None else audit
+    options = project(ignore, tolerance)
+    options = options._replace(audit=options.audit is not False if audit is None else audit, strict=False)
     if output is not None and not to_stdout(output):
         _check_output(output)
     words = resolved(list(command))
@@ -85,10 +84,8 @@ def fix(
             folder = Path(name).resolve()
             supervision = supervise(words, folder, allow_writes)
             click.echo(_NOTICE.format(_REAL_WRITES if allow_writes else _CONFINED), err=True)
-            settings = Settings(
-                str(folder / "traces"), defaults.max_bytes, audit=audit, ignore=ignore, tolerance=tolerance
-            )
-            runnable = Command(words, recording_environment, folder, supervision, settings)
+            settings = Settings(str(folder / "traces"), **options._asdict())
+            runnable = Command(words, folder, supervision, settings)
             result = find_patches(runnable, _progress, steps, unsafe_fixes)
         _report(result, output)
         if apply:

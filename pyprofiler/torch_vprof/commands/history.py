@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 import click
 
@@ -13,15 +14,7 @@ from torch_vprof.commands.reading import emit, load, progress_bar, reading, trac
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @trace_options
-def history(
-    name: str,
-    paths: tuple[str, ...],
-    form: str,
-    output: str | None,
-    rank: int | None,
-    run: int,
-    scheduler: object,
-) -> None:
+def history(name: str, paths: tuple[str, ...], form: str, output: str | None, **options: Any) -> None:
     """List every save, write and read of the parameter or buffer NAME, with versions.
 
     NAME is as named_parameters() or named_buffers() gives it, or its last parts where they fit only
@@ -34,9 +27,9 @@ def history(
     if _is_path(name) and not _is_path(paths[-1]):
         name, paths = paths[-1], (name, *paths[:-1])
     with reading():
-        job = load(paths, rank=rank, run=run, scheduler=scheduler)
+        job = load(paths, **options)
         with progress_bar("Reading events") as progress:
-            found = analysis.history(job, name, scheduler, progress)
+            found = analysis.history(job, name, options["scheduler"], progress)
         job = replace(job, unreadable=job.unreadable + found.unreadable)
         if form == "json":
             emit(json.dumps(log_rows.history_to_dict(job, found)), output)

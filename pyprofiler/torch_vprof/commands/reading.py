@@ -27,7 +27,7 @@ def _scheduler(context: click.Context, parameter: click.Parameter, address: str 
 
 
 def trace_options(command: Command) -> Command:
-    """Add `output`, `rank`, `run` and `scheduler`."""
+    """Add `output`, and `rank`, `run` and `scheduler`, which are for `load`."""
     options = [
         click.option("-o", "--output", metavar="FILE", help="Write here instead of to standard output."),
         click.option("--rank", type=int, metavar="N", help="Report on this rank alone."),

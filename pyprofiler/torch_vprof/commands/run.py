@@ -69,7 +69,7 @@ def settings_of(
     """The options of `vprof run`, whose flags have the names of the settings."""
     try:
         size = None if max_bytes is None else parse_size(max_bytes)
-        flags |= defaults.recording_options(ignore, tolerance, strict, audit, size)
+        flags |= defaults.with_options(ignore, tolerance, strict, audit, size)._asdict()
         return checked_settings(output, run_id=uuid.uuid4().hex, **flags)
     except ValueError as error:
         raise click.UsageError(str(error)) from error

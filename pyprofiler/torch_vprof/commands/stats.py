@@ -1,6 +1,7 @@
 """`vprof stats`."""
 
 from dataclasses import replace
+from typing import Any
 
 import click
 
@@ -24,24 +25,16 @@ from torch_vprof.commands.reading import emit, load, progress_bar, reading, trac
     metavar="N",
     help="Rows of each table in the text; 0 shows all.  [default: 15]",
 )
-def stats(
-    paths: tuple[str, ...],
-    form: str,
-    output: str | None,
-    rank: int | None,
-    run: int,
-    scheduler: object,
-    top: int,
-) -> None:
+def stats(paths: tuple[str, ...], form: str, output: str | None, top: int, **options: Any) -> None:
     """Profile a run: in-place writes, bytes saved for backward, and near misses."""
     from torch_vprof.analysis.log.stats import profile_job
     from torch_vprof.reports.data import json, log_rows
     from torch_vprof.reports.terminal import log_text
 
     with reading():
-        job = load(paths, rank=rank, run=run, scheduler=scheduler)
+        job = load(paths, **options)
         with progress_bar("Reading events") as progress:
-            profile = profile_job(job, scheduler, progress)
+            profile = profile_job(job, options["scheduler"], progress)
         job = replace(job, unreadable=job.unreadable + profile.unreadable)
         if form == "json":
             emit(json.dumps(log_rows.profile_to_dict(job, profile)), output)

@@ -55,7 +55,7 @@ def record(
     """
     if on_finding is not None and not callable(on_finding):
         raise TypeError(f"on_finding must be a function of one finding, not {type(on_finding).__name__}")
-    options = project_settings().recording_options(ignore, tolerance, strict, audit, max_bytes)
+    options = project_settings().with_options(ignore, tolerance, strict, audit, max_bytes)._asdict()
     settings = checked_settings(
         path, nan=bool(nan), deep=bool(deep), repair=bool(repair), on_finding=on_finding, **options
     )

@@ -73,7 +73,7 @@ def open_ring(trace: Trace) -> Iterator["Ring"]:
 
 class Ring:
     def __init__(self, trace: Trace, container: Container, alive: bool) -> None:
-        self._trace = trace
+        self.trace = trace
         self._container = container
         self._alive = alive
         self._overwritten = container.oldest_event
@@ -118,8 +118,8 @@ class Ring:
         status = self._container.status
         first_step, last_step = self._steps or (None, None)
         return Coverage(
-            rank=self._trace.identity.rank,
-            path=self._trace.path,
+            rank=self.trace.identity.rank,
+            path=self.trace.path,
             events=status.events,
             overwritten=self._overwritten,
             damaged=self.damaged,

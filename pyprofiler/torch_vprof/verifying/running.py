@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Job
+from torch_vprof.recording import autostart
 from torch_vprof.recording.settings import Settings
 from torch_vprof.recording.trial.protocol import VARIABLE, Mode, Pass, Plan
 from torch_vprof.trace.model import TraceError
@@ -38,7 +39,6 @@ _REPEATABLE = {
 
 class Command(NamedTuple):
     words: list[str]
-    environment: Callable[[Settings], dict[str, str]]
     folder: Path  # ours alone, for traces and edited copies
     supervision: Supervision
     settings: Settings  # of every run, but for its id and `repair`
@@ -83,7 +83,7 @@ class Run:
             copy.write_bytes(data)
         Path(self._plan.socket).unlink(missing_ok=True)
         self._listener = stack.enter_context(socket.create_server(self._plan.socket, family=socket.AF_UNIX))
-        environment = _REPEATABLE | self._command.environment(self._settings) | supervision.environment
+        environment = _REPEATABLE | os.environ | autostart.variables(self._settings) | supervision.environment
         environment |= {VARIABLE: self._plan.encode(), "VPROF_AUDIT_INTERVAL": "1"}
         # To rewrite assertions, pytest would read the original of an edited test.
         environment["PYTEST_ADDOPTS"] = f"{environment.get('PYTEST_ADDOPTS', '')} --assert=plain"

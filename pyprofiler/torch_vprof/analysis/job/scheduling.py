@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -85,7 +86,7 @@ def _on_processes(
         try:
             futures: deque[Future[list[Result]]] = deque()
             for at in range(0, len(items), size):
-                batch = _Batch(function, items[at : at + size])
+                batch = partial(_batch, function, items[at : at + size])
                 # Each process has a batch in hand and one waiting. The others are done here, which
                 # also uses the time that the processes take to start.
                 if sum(not future.done() for future in futures) < 2 * count:
@@ -106,9 +107,10 @@ def _on_dask(
     with ExitStack() as stack:
         client = _connect(scheduler, stack)
         size = max(1, len(items) // (_TASKS_PER_THREAD * max(1, sum(client.nthreads().values()))))
+        # The arguments go inside a `partial`, since Dask would search lists and tuples for tasks.
         # Not pure: the files of a running job change between calls.
         futures = [
-            client.submit(_Batch(function, items[start : start + size]), pure=False)
+            client.submit(partial(_batch, function, items[start : start + size]), pure=False)
             for start in range(0, len(items), size)
         ]
         for future in futures:
@@ -122,15 +124,8 @@ def _on_dask(
             future.release()
 
 
-class _Batch:
-    """Carries its arguments inside, since Dask would search lists and tuples for tasks."""
-
-    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self.function = function
-        self.items = items
-
-    def __call__(self) -> list[Any]:
-        return [self.function(item) for item in self.items]
+def _batch(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    return [function(item) for item in items]
 
 
 def _connect(scheduler: object, stack: ExitStack) -> Any:

@@ -1,16 +1,21 @@
 """Turn a ring into columns, with each id resolved to its line, module or name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from torch_vprof.analysis.findings.locations import locate
+from torch_vprof.analysis.job.job import Job, Unreadable
+from torch_vprof.analysis.job.scheduling import Progress, map_traces
 from torch_vprof.trace.format import Flag, Kind
-from torch_vprof.trace.model import Trace
-from torch_vprof.trace.ring import Array, Coverage, open_ring
+from torch_vprof.trace.model import Trace, TraceError
+from torch_vprof.trace.ring import Array, Coverage, Ring, open_ring
 from torch_vprof.trace.symbols import Site
+
+T = TypeVar("T")
 
 KINDS = tuple(kind.name.lower() for kind in Kind)
 _FLAGS = {"bumped": Flag.BUMPED, "hooked": Flag.HOOKED, "nested": Flag.NESTED, "raised": Flag.RAISED}
@@ -32,6 +37,27 @@ def line_of(site: Site | None) -> Line:
     if frame is None:
         return Line(module=site.module)
     return Line(frame.file, frame.line, frame.qualname, site.module)
+
+
+def map_rings(
+    function: Callable[[Ring], T], job: Job, scheduler: object, progress: Progress | None
+) -> tuple[list[T], tuple[Unreadable, ...]]:
+    """Give the result for each ring that can be read, and the others. Raise if none can."""
+    traces = [replace(trace, evidence=()) for trace in job.traces]  # less to send to a worker
+    results = map_traces(partial(_on_ring, function), traces, scheduler, progress)
+    unreadable = tuple(result for result in results if isinstance(result, Unreadable))
+    if len(unreadable) == len(results):
+        raise TraceError(unreadable[0].error)
+    return [result for result in results if not isinstance(result, Unreadable)], unreadable
+
+
+def _on_ring(function: Callable[[Ring], T], trace: Trace) -> T | Unreadable:
+    """Do all the work that needs one file. This is what a Dask worker runs."""
+    try:
+        with open_ring(trace) as ring:
+            return function(ring)
+    except TraceError as error:
+        return Unreadable(trace.path, str(error))
 
 
 class Column(NamedTuple):

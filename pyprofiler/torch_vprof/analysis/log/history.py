@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_vprof.analysis.job.job import Job, Unreadable
-from torch_vprof.analysis.job.scheduling import Progress, map_traces
-from torch_vprof.analysis.log.events import KINDS, Line, line_of
+from torch_vprof.analysis.job.scheduling import Progress
+from torch_vprof.analysis.log.events import KINDS, Line, line_of, map_rings
 from torch_vprof.trace.format import Kind
-from torch_vprof.trace.model import Trace, TraceError
-from torch_vprof.trace.ring import Coverage, open_ring
+from torch_vprof.trace.model import TraceError
+from torch_vprof.trace.ring import Coverage, Ring
 
 # Overwrites are left out, since each describes a write that has an event of its own.
 _SHOWN = [Kind.SAVE.value, Kind.WRITE.value, Kind.READ.value]
@@ -51,12 +51,7 @@ class History:
 
 def history(job: Job, name: str, scheduler: object = None, progress: Progress | None = None) -> History:
     """`name` is a whole name, or its last parts where they fit only one."""
-    traces = [replace(trace, evidence=()) for trace in job.traces]  # less to send to a worker
-    results = map_traces(partial(_part, name=name), traces, scheduler, progress)
-    parts = [result for result in results if isinstance(result, Part)]
-    unreadable = tuple(result for result in results if isinstance(result, Unreadable))
-    if not parts:
-        raise TraceError(unreadable[0].error)
+    parts, unreadable = map_rings(partial(_part, name=name), job, scheduler, progress)
     name = _resolve(name, sorted(frozenset[str]().union(*(part.names for part in parts))))
     return History(
         name,
@@ -87,35 +82,18 @@ def _offer(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_OFFERED])
 
 
-def _part(trace: Trace, name: str) -> Part | Unreadable:
+def _part(ring: Ring, name: str) -> Part:
+    symbols = ring.symbols
+    names = frozenset(tensor.name for tensor in symbols.tensors.values() if tensor.name)
+    matches = _matches(name, names)
+    ids = [number for number, tensor in symbols.tensors.items() if [tensor.name] == matches]
+    lines = {number: line_of(site) for number, site in symbols.sites.items()}
     entries = []
-    try:
-        with open_ring(trace) as ring:
-            symbols = ring.symbols
-            names = frozenset(tensor.name for tensor in symbols.tensors.values() if tensor.name)
-            matches = _matches(name, names)
-            ids = [number for number, tensor in symbols.tensors.items() if [tensor.name] == matches]
-            lines = {number: line_of(site) for number, site in symbols.sites.items()}
-            for numbers, events in ring.pieces():
-                at = np.flatnonzero(np.isin(events["tensor"], ids) & np.isin(events["kind"], _SHOWN))
-                fields = events[at][_FIELDS].tolist()
-                entries += [
-                    Entry(
-                        number,
-                        trace.start + time,
-                        step,
-                        KINDS[kind - 1],
-                        version,
-                        symbols.operators.get(op),
-                        lines.get(site, Line()),
-                        matches[0],
-                        symbols.tensors[tensor].model,
-                        storage,
-                    )
-                    for number, (time, step, kind, version, op, site, tensor, storage) in zip(
-                        numbers[at].tolist(), fields, strict=True
-                    )
-                ]
-    except TraceError as error:
-        return Unreadable(trace.path, str(error))
+    for numbers, events in ring.pieces():
+        at = np.flatnonzero(np.isin(events["tensor"], ids) & np.isin(events["kind"], _SHOWN))
+        for number, fields in zip(numbers[at].tolist(), events[at][_FIELDS].tolist(), strict=True):
+            time, step, kind, version, op, site, tensor, storage = fields
+            what = KINDS[kind - 1], version, symbols.operators.get(op), lines.get(site, Line())
+            whose = matches[0], symbols.tensors[tensor].model, storage
+            entries.append(Entry(number, ring.trace.start + time, step, *what, *whose))
     return Part(ring.coverage(), tuple(entries), names)

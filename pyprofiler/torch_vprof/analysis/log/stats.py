@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_vprof.analysis.job.job import Job, Unreadable
-from torch_vprof.analysis.job.scheduling import Progress, map_traces
-from torch_vprof.analysis.log.events import Line, line_of
+from torch_vprof.analysis.job.scheduling import Progress
+from torch_vprof.analysis.log.events import Line, line_of, map_rings
 from torch_vprof.trace.format import Flag, Kind
-from torch_vprof.trace.model import Trace, TraceError
-from torch_vprof.trace.ring import EVENT, Array, Coverage, Ring, open_ring
+from torch_vprof.trace.ring import EVENT, Array, Coverage, Ring
 
 _SAVE_FIELDS = ("value", "site", "tensor", "storage", "step", "kind", "flags")
 
@@ -62,12 +61,7 @@ class Profile:
 
 
 def profile_job(job: Job, scheduler: object = None, progress: Progress | None = None) -> Profile:
-    traces = [replace(trace, evidence=()) for trace in job.traces]  # less to send to a worker
-    results = map_traces(profile_trace, traces, scheduler, progress)
-    profiles = [result for result in results if isinstance(result, Profile)]
-    unreadable = tuple(result for result in results if isinstance(result, Unreadable))
-    if not profiles:
-        raise TraceError(unreadable[0].error)
+    profiles, unreadable = map_rings(_profile, job, scheduler, progress)
 
     def per_rank(table: Callable[[Profile], Sequence[Row]]) -> tuple[Row, ...]:
         rows = total(
@@ -110,16 +104,8 @@ def largest_first(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: row.sizes, reverse=True)
 
 
-def profile_trace(trace: Trace) -> Profile | Unreadable:
-    """Do all the work that needs one file. This is what a Dask worker runs."""
-    try:
-        with open_ring(trace) as ring:
-            return _profile(ring, (trace.identity.rank,))
-    except TraceError as error:
-        return Unreadable(trace.path, str(error))
-
-
-def _profile(ring: Ring, ranks: tuple[int, ...]) -> Profile:
+def _profile(ring: Ring) -> Profile:
+    ranks = (ring.trace.identity.rank,)
     writes: list[tuple[int, int, Sizes]] = []
     parts = {field: [np.empty(0, EVENT[field])] for field in _SAVE_FIELDS}
     watch = _Overwrites()
