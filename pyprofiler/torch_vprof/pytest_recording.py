@@ -93,9 +93,9 @@ class TestRecorder:
         # A file that cannot be read has only just been made.
         runs = split_runs(each for each in read if isinstance(each, Member))
         members = [member for run in runs for member in with_drift(run, settings.ignore)]
-        return render_findings(merge(each for member in members for each in self._news(member))).strip()
+        return render_findings(merge(each for member in members for each in self._unreported(member))).strip()
 
-    def _news(self, member: Member) -> Iterator[Finding]:
+    def _unreported(self, member: Member) -> Iterator[Finding]:
         """A process may outlive the test that started it, as a fixture's pool does. Its trace then stays."""
         trace = member.trace
         for finding in member.findings:

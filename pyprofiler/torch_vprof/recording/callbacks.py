@@ -22,6 +22,7 @@ class Callbacks:
     line_of_traced_write = staticmethod(calls.line_of_traced_write)
     dynamo_may_recover = staticmethod(calls.dynamo_may_recover)
     find_cached_result = staticmethod(cached_results.find)
+    name_inner_tensors = staticmethod(models.inner_tensor_names)
     find_replicas = _REPLICAS.find
     list_replicas = _REPLICAS.tensors
 
@@ -35,9 +36,6 @@ class Callbacks:
         self.check_rank()
         labels, tensors = models.name_all(modules, parameters)
         return labels, tensors, _REPLICAS.note_roots(module for module, name, _ in labels if not name)
-
-    def name_inner_tensors(self, wrapper: object) -> tuple[list[str], bool]:
-        return models.inner_tensor_names(wrapper)
 
     def check_rank(self) -> None:
         """A process that has joined a job goes on to run new lines, so this is called soon after."""

@@ -7,12 +7,16 @@ exception, or the trace is completed and its findings go to the caller, who know
 import multiprocessing
 import sys
 
+from torch_vprof.analysis.findings.diagnose import judge
+from torch_vprof.analysis.findings.merge import merge
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import shielded, warn
 from torch_vprof.recording.process_text import described
 from torch_vprof.recording.recorder import RECORDER
 from torch_vprof.recording.settings import Settings
+from torch_vprof.reports.prose.kinds import kinds_that_raise
+from torch_vprof.reports.terminal.text import render_findings
 from torch_vprof.trace.reader import evidence_by_id
 
 _HEADING = "torch_vprof found the cause:"
@@ -51,8 +55,6 @@ def explain(error: BaseException, settings: Settings, since: int, printed: bool 
         output, notes = RECORDER.output(settings), list(getattr(error, "__notes__", ()))
         if output is None or any(_HEADING in note for note in notes):
             return
-        from torch_vprof.reports.prose.kinds import kinds_that_raise
-
         kinds = kinds_that_raise(str(error))
         if kinds and (diagnosis := _diagnosis(output, kinds, since)):
             note = f"\n{_HEADING}\n\n{diagnosis.rstrip()}"
@@ -64,10 +66,6 @@ def explain(error: BaseException, settings: Settings, since: int, printed: bool 
 
 
 def _diagnosis(output: Output, kinds: set[str], since: int) -> str | None:
-    from torch_vprof.analysis.findings.diagnose import judge
-    from torch_vprof.analysis.findings.merge import merge
-    from torch_vprof.reports.terminal.text import render_findings
-
     every = (decode() for decode in evidence_by_id(*output.trace.evidence()).values())
     evidence = [item for item in every if item.kind in kinds]
     raised = [item.last_time for item in evidence if item.raised]

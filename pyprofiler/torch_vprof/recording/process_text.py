@@ -18,6 +18,7 @@ from typing import NamedTuple
 from torch_vprof import torch_facts
 from torch_vprof.recording.frames import origin_of_file
 from torch_vprof.recording.graphs.lines import Line, parse_trace
+from torch_vprof.reports.prose.kinds import KINDS
 
 # In bytes of JSON. A full trace has only 2 KiB left for the identities that come late.
 _LONGEST_TYPE = 100
@@ -31,17 +32,7 @@ _SPAWNED_TRACEBACK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _PHRASES = (
-    torch_facts.SAVE_MODIFIED_ERROR,
-    torch_facts.VIEW_MODIFIED_ERROR,
-    torch_facts.FREED_GRAPH_ERROR,
-    torch_facts.REENTRANT_GRAD_ERROR,
-    torch_facts.LEAF_WRITE_ERROR,
-    torch_facts.VIEW_WRITE_ERROR,
-    torch_facts.READY_TWICE_ERROR.text,
-    torch_facts.CACHE_MODIFIED_ERROR.text,
-    *(phrase.text for phrase in (*torch_facts.INFERENCE_ERRORS, *torch_facts.OVERLAP_ERRORS)),
-    *(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
-    *(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
+    *dict.fromkeys(phrase for kind in KINDS.values() for phrase in kind.messages),
     *(phrase.text for phrase in torch_facts.OTHER_ERRORS),
     "out of memory",
 )

@@ -6,7 +6,8 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from inspect import Parameter, signature
+from typing import Any, TypeVar, cast
 from zlib import crc32
 
 from torch_vprof.trace import format
@@ -145,12 +146,19 @@ _READERS: dict[object, Callable[[Json, str], object]] = {
 
 def decode(kind: type[T], fields: Json, /, **given: object) -> T:
     """Make a dataclass or a named tuple. A field that is not given is read by its name and its annotation."""
-    return kind(*[given[name] if name in given else read(fields, name) for name, read in _readers(kind)])
+    values = []
+    for name, read, default in _readers(cast(type, kind)):
+        if name in given:
+            values.append(given[name])
+        else:  # most keys are absent from most records, and a default costs no call
+            values.append(read(fields, name) if name in fields or default is Parameter.empty else default)
+    return kind(*values)
 
 
 @cache
-def _readers(kind: type) -> list[tuple[str, Any]]:
-    return [(name, _READERS.get(annotation)) for name, annotation in kind.__annotations__.items()]
+def _readers(kind: type) -> list[tuple[str, Any, object]]:
+    hints, parameters = kind.__annotations__, signature(kind).parameters
+    return [(name, _READERS.get(hints[name]), each.default) for name, each in parameters.items()]
 
 
 # The ranks of a job run the same code, so they share stacks and frames instead of parsing each anew.

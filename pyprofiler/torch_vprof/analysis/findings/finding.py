@@ -118,31 +118,7 @@ class Finding:
         return max(share.last_step for share in self.shares)
 
     @property
-    def saved_file(self) -> str | None:
-        return self.saved.frame.file if self.saved.frame else None
-
-    @property
-    def saved_line(self) -> int | None:
-        return self.saved.frame.line if self.saved.frame else None
-
-    @property
-    def write_file(self) -> str | None:
-        return self.write.frame.file if self.write.frame else None
-
-    @property
-    def write_line(self) -> int | None:
-        return self.write.frame.line if self.write.frame else None
-
-    @property
-    def write_op(self) -> str | None:
-        return self.example.evidence.write.op
-
-    @property
-    def tensor(self) -> str | None:
-        return self.onset.tensor
-
-    @property
     def onset(self) -> Onset:
         evidence = self.example.evidence
         name = evidence.tensor.name if evidence.tensor else None
-        return self.earliest or Onset(name, evidence.saved.module or None, self.cause, self.write_op)
+        return self.earliest or Onset(name, evidence.saved.module or None, self.cause, evidence.write.op)

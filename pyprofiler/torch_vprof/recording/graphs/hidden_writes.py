@@ -4,8 +4,8 @@ Any other write to such a tensor raises while the graph is traced. Dynamo runs e
 with autograd on, so the backward nodes of those tell what was saved.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import Node as BackwardNode
@@ -51,7 +51,7 @@ class _Saves:
     def __init__(self, graph: GraphModule, written: list[torch.Tensor]) -> None:
         self._graph = graph.graph
         self._written = written
-        self._needed = _reachable(tensors_of(graph.graph.output_node().all_input_nodes), set())
+        self._needed = set(reachable(tensors_of(graph.graph.output_node().all_input_nodes)))
 
     def of(self, node: Node) -> list[torch.Tensor] | None:
         """What the operation saved for the gradient of an output. None where that is unknown."""
@@ -66,7 +66,7 @@ class _Saves:
             for tensor in (*arguments, *results)
         ):
             return None
-        own = _reachable(results, {tensor.grad_fn for tensor in arguments}) & self._needed
+        own = self._needed.intersection(reachable(results, {tensor.grad_fn for tensor in arguments}))
         prefix = torch_facts.RAW_SAVE_PREFIX.text
         saves = [_saved(each, name) for each in own for name in dir(each) if name.startswith(prefix)]
         return list(tensors_of([tensor for each in saves for tensor in each]))
@@ -81,15 +81,16 @@ def _saved(node: BackwardNode, raw_name: str) -> list[object]:
     return [getattr(node, raw_name.removeprefix("_raw"))]
 
 
-def _reachable(tensors: Iterable[torch.Tensor], ends: set[BackwardNode | None]) -> set[BackwardNode]:
-    found: set[BackwardNode] = set()
-    waiting = [tensor.grad_fn for tensor in tensors]
+def reachable(roots: Iterable[Any], ends: Collection[object] = ()) -> list[Any]:
+    """The backward nodes behind tensors or edges, in an order that a `.clone()` does not change."""
+    waiting = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    found: dict[Any, None] = {}
     while waiting:
-        node = waiting.pop()
+        node: Any = waiting.pop()
         if node is not None and node not in ends and node not in found:
-            found.add(node)
+            found[node] = None
             waiting += [following for following, _ in node.next_functions]
-    return found
+    return list(found)
 
 
 def _whole_input(graph: GraphModule, saved: list[torch.Tensor], target: torch.Tensor) -> int | None:

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_vprof import torch_facts
+from torch_vprof.recording.graphs.hidden_writes import reachable
 from torch_vprof.recording.identity import current_identity
 from torch_vprof.recording.models import name_all
 from torch_vprof.recording.recorder import RECORDER
@@ -86,7 +87,7 @@ class _Probe:
         if any(map(is_fake, losses)):  # the compiler is tracing, which it skips once its cache is warm
             return run()
         accumulates = options.get("accumulate_grad")
-        nodes = _nodes(roots) if accumulates else []
+        nodes = reachable(roots) if accumulates else []
         leaves = _leaves(roots, nodes) if accumulates else []
         if torch._C._current_graph_task_id() != -1:
             self._nested_leaves += map(weakref.ref, leaves)
@@ -110,7 +111,9 @@ class _Probe:
 
     def _reached(self, leaves: list[torch.Tensor]) -> tuple[tuple[str, tuple[int, ...]], ...]:
         operands, self._refused.operands = self._refused.operands, []
-        unique = list({id(leaf): leaf for leaf in (*leaves, *_leaves(operands, _nodes(operands)))}.values())
+        unique = list(
+            {id(leaf): leaf for leaf in (*leaves, *_leaves(operands, reachable(operands)))}.values()
+        )
         self._learn_names(unique)
         return tuple(
             (self._names.get(leaf, ""), () if leaf.is_nested else tuple(leaf.shape)) for leaf in unique
@@ -174,18 +177,6 @@ def _digests(tensors: list[tuple[str, torch.Tensor]]) -> tuple[Digest, ...]:
             return tuple(digest(name, tensor) for name, tensor in tensors)
     except (RuntimeError, TypeError):  # a subclass or a layout that does not give its elements
         return ()
-
-
-def _nodes(roots: Sequence[Any]) -> list[Any]:
-    """In an order that a `.clone()` in the graph does not change."""
-    waiting = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    seen: dict[Any, None] = {}
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return list(seen)
 
 
 def _leaves(roots: Sequence[Any], nodes: Sequence[Any]) -> list[torch.Tensor]:

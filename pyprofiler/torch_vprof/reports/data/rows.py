@@ -10,6 +10,7 @@ from torch_vprof.analysis.job.blind_spots import blind_spots as joined_blind_spo
 from torch_vprof.analysis.job.job import Job
 from torch_vprof.reports.data.findings_json import stack_to_list
 from torch_vprof.reports.data.json import member_to_dict
+from torch_vprof.trace.model import Frame
 
 _FINDING = (
     *("kind", "cause", "write_file", "write_line", "write_op", "saved_file", "saved_line", "tensor"),
@@ -51,10 +52,8 @@ def ranks(job: Job) -> Table:
 def blind_spots(job: Job) -> Table:
     rows = []
     for spot in joined_blind_spots(job.traces):
-        frame = spot.location.shown
         stacks = stack_to_list(spot.location), stack_to_list(spot.write)
-        place = (frame.file, frame.line) if frame else (None, None)
-        rows.append((spot.reason, spot.occurrences, list(spot.ranks), *place, *stacks))
+        rows.append((spot.reason, spot.occurrences, list(spot.ranks), *_place(spot.location.shown), *stacks))
     return Table(("reason", "count", "ranks", "file", "line", "stack", "write_stack"), rows)
 
 
@@ -63,6 +62,12 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _cells(finding: Finding) -> list[object]:
-    onset = finding.onset
-    return [getattr(onset if column in onset._fields else finding, column) for column in _FINDING]
+def _cells(finding: Finding) -> tuple[object, ...]:
+    tensor, module, cause, op = finding.onset
+    places = *_place(finding.write.frame), op, *_place(finding.saved.frame)
+    counts = finding.count, finding.first_step, finding.last_step
+    return finding.kind, cause, *places, tensor, module, *counts, finding.effect
+
+
+def _place(frame: Frame | None) -> tuple[str | None, int | None]:
+    return (frame.file, frame.line) if frame else (None, None)

@@ -1,7 +1,7 @@
 """Every sentence about a job as a whole: how its ranks ended, and what a report leaves out.
 
-A report of findings prints `remarks`, and one on the log of events prints `log_notes`. A format for programs
-has no room for either, so `warnings` go to standard error beside it.
+A report of findings prints `outcome` and `caveats`, and one on the log of events prints `log_notes`. A format
+for programs has no room for these, so `warnings` go to standard error beside it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -46,11 +46,6 @@ def title(job: Job) -> str:
 
 def checked_nothing(job: Job) -> bool:
     return not job.findings and idle_ranks(job.members) == job.ranks
-
-
-def remarks(job: Job) -> list[tuple[str, str]]:
-    """Labelled lines, each present only where it has something to say."""
-    return [*outcome(job), *caveats(job)]
 
 
 def outcome(job: Job) -> list[tuple[str, str]]:

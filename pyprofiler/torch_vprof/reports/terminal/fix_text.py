@@ -8,8 +8,7 @@ from torch_vprof.analysis.findings.locations import short_location
 from torch_vprof.analysis.fix_result import FixResult, Patch
 from torch_vprof.reports.prose import checked, kinds, overview, wording
 from torch_vprof.reports.prose.safe import terminal_text
-from torch_vprof.reports.terminal.text import WIDTH
-from torch_vprof.reports.terminal.wrapping import fill, words
+from torch_vprof.reports.terminal.wrapping import WIDTH, wrap
 
 _LABEL = 9
 
@@ -132,9 +131,9 @@ def _verified(result: FixResult, patch: Patch) -> str:
 
 
 def _row(label: str, text: str) -> list[str]:
-    first, *rest = fill(words(text, WIDTH - 2 - _LABEL), WIDTH - 2 - _LABEL)
+    first, *rest = wrap(text, WIDTH - 2 - _LABEL)
     return [f"  {terminal_text(label):{_LABEL - 1}} {first}", *(f"  {'':{_LABEL}}{line}" for line in rest)]
 
 
 def _paragraph(text: str) -> str:
-    return "\n".join(fill(words(text, WIDTH), WIDTH))
+    return "\n".join(wrap(text))

@@ -11,8 +11,7 @@ from torch_vprof.analysis.log.stats import Profile, Row, Sizes, Step, largest_fi
 from torch_vprof.reports.prose.overview import log_notes
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural
-from torch_vprof.reports.terminal.text import WIDTH
-from torch_vprof.reports.terminal.wrapping import fill, shorten_name, words
+from torch_vprof.reports.terminal.wrapping import WIDTH, shorten_name, wrap
 from torch_vprof.trace.model import Frame
 
 _SIZES = ("kept", "parameters", "to hooks", "in backward")
@@ -47,7 +46,7 @@ def render_stats(job: Job, profile: Profile, top: int) -> str:
     held = sum(ring.events - ring.overwritten - ring.damaged for ring in profile.coverage)
     return _page(
         [
-            *_wrap(f"Totals of {plural(held, 'event')} on {name_ranks(job.ranks)}"),
+            *wrap(f"Totals of {plural(held, 'event')} on {name_ranks(job.ranks)}"),
             *_notes([*log_notes(job, profile.coverage), *[_UNKNOWN_IF_KEPT] * (len(used) > 2)]),
         ],
         section(
@@ -112,10 +111,10 @@ def render_history(job: Job, history: History) -> str:
             which = f", storage {number:,} of {len(storages):,}, in {model}" * (len(storages) > 1)
             body = _table(["step", "event", "version", "line", "operator"], list(_folded(entries)))
             tables.setdefault((file + which, *body), []).append(rank)
-    blocks = [[*_wrap(name_ranks(ranks) + title), *body] for (title, *body), ranks in tables.items()]
+    blocks = [[*wrap(name_ranks(ranks) + title), *body] for (title, *body), ranks in tables.items()]
     if more := blocks[_HISTORIES_SHOWN:]:
         blocks[_HISTORIES_SHOWN:] = [[f"and {len(more):,} more; --rank shows fewer, and --format json all"]]
-    return _page([*_wrap(f"History of {history.name}"), *_notes(notes)], *blocks)
+    return _page([*wrap(f"History of {history.name}"), *_notes(notes)], *blocks)
 
 
 def _folded(entries: Sequence[Entry]) -> Iterator[list[str]]:
@@ -141,7 +140,7 @@ def _folded(entries: Sequence[Entry]) -> Iterator[list[str]]:
 
 def _notes(notes: Iterable[str]) -> Iterator[str]:
     for note in notes:
-        yield from (f"  {line}" for line in fill(words(note, WIDTH - 2), WIDTH - 2))
+        yield from (f"  {line}" for line in wrap(note, WIDTH - 2))
 
 
 def _table(head: list[str], body: list[list[str]]) -> Iterator[str]:
@@ -178,10 +177,6 @@ def _size(size: float) -> str:
         return f"{size} B"
     power = min(5, (int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB"
-
-
-def _wrap(text: str) -> list[str]:
-    return fill(words(text, WIDTH), WIDTH)
 
 
 def _page(*blocks: list[str]) -> str:

@@ -11,10 +11,9 @@ from torch_vprof.reports.prose import edit, kinds, overview, repair, wording
 from torch_vprof.reports.prose.excerpt import excerpt
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.sides import Side
-from torch_vprof.reports.terminal.wrapping import fill, fit_source, shorten_name, words
+from torch_vprof.reports.terminal.wrapping import WIDTH, fill, fit_source, shorten_name, words, wrap
 from torch_vprof.trace.model import Frame
 
-WIDTH = 80
 _LABEL = 9
 _JOB_LABEL = 12
 _MARGIN = 2 + _LABEL
@@ -61,9 +60,10 @@ class _Page:
         self._color = color
 
     def job(self, job: Job) -> Iterator[str]:
-        for line in fill(words(overview.title(job), WIDTH), WIDTH):
+        for line in wrap(overview.title(job)):
             yield self._paint(line, _BOLD)
-        for label, text in (*([] if job.findings else overview.extent(job)), *overview.remarks(job)):
+        extent = [] if job.findings else overview.extent(job)
+        for label, text in (*extent, *overview.outcome(job), *overview.caveats(job)):
             yield from self._labelled(label, words(text, WIDTH - 2 - _JOB_LABEL), _BOLD, _JOB_LABEL)
 
     def finding(self, finding: Finding) -> Iterator[str]:
@@ -72,7 +72,7 @@ class _Page:
         kind, colon, headline = first.partition(":")
         yield self._paint(kind + colon, _RED) + self._paint(headline, _BOLD)
         yield from (f"  {self._paint(line, _BOLD)}" for line in rest)
-        yield from (f"  {line}" for line in fill(words(wording.scope(finding), WIDTH - 2), WIDTH - 2))
+        yield from (f"  {line}" for line in wrap(wording.scope(finding), WIDTH - 2))
         yield ""
         for index, side in enumerate(kinds.sides_of(finding)):
             yield from self._side(side, _RED if index else _BLUE)

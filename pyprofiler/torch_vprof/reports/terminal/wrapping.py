@@ -6,8 +6,13 @@ from collections.abc import Iterable
 from torch_vprof.reports.prose.excerpt import Line
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 
+WIDTH = 80
 _ELLIPSIS = "..."
 _JOINTS = "/._-"
+
+
+def wrap(text: str, width: int = WIDTH) -> list[str]:
+    return fill(words(text, width), width)
 
 
 def words(text: str, width: int) -> list[str]:
