@@ -87,7 +87,7 @@ class Checks {
     const Node* node;
     Evidence evidence;
     std::optional<uint64_t> key;  // if it was written in advance
-    std::shared_ptr<PendingOutcome> outcome = std::make_shared<PendingOutcome>();
+    std::shared_ptr<Pending<Outcome>> outcome = std::make_shared<Pending<Outcome>>();
   };
 
   // A pass that has accumulated gradients. Its nodes begin at `first` in `ready_nodes_`.

@@ -6,18 +6,16 @@
 namespace vprof {
 namespace {
 
-Values values_of(const Comparison& comparison, int64_t elements) {
-  Values values = comparison.result().values;
-  values.elements = elements;
+Values values_of(const Comparison& comparison) {
+  const Values values = comparison.values();
   if (values.state == ValuesState::Changed) {
     return values;
   }
   if (!comparison.all_seen || !comparison.covered) {
     return {};
   }
-  const bool missed = !comparison.selected.empty() &&
-                      std::ranges::none_of(comparison.selected,
-                                           [](const auto& flag) { return *flag->template wait<bool>(); });
+  const bool missed =
+      !comparison.selected.empty() && std::ranges::none_of(comparison.selected, &Pending<bool>::wait);
   return missed ? Values{.state = ValuesState::Disjoint} : values;
 }
 
@@ -28,11 +26,9 @@ void record_with_values(Evidence& evidence, OverwriteHistory& history, const c10
   const c10::Device device = data.device();
   const Comparison comparison =
       history.compare(compat::storage_of(data), &layout, evidence.pass ? evidence.pass->id : 0);
-  const int64_t elements = layout.elements();
-  const bool compared = comparison.state >= Comparison::State::Equal;
+  const bool compared = comparison.state == Comparison::State::Compared;
   if (compared) {
-    evidence.values =
-        device.is_cpu() ? values_of(comparison, elements) : Values{.state = ValuesState::Pending};
+    evidence.values = device.is_cpu() ? values_of(comparison) : Values{.state = ValuesState::Pending};
   } else if (comparison.state == Comparison::State::Unchecked) {
     history.note(Budget::Outcome::Read);  // so that the next such conflict gets a copy
   } else if (const Op* op = evidence.write.op;
@@ -41,15 +37,13 @@ void record_with_values(Evidence& evidence, OverwriteHistory& history, const c10
   }
   const uint64_t key = record_evidence(evidence);
   if (compared && !device.is_cpu()) {
-    tracker.values().when_ready(
-        device, /*traces=*/{}, [=] { return comparison.is_ready(); },
-        [=, steps = evidence.steps] {
-          const Values values = values_of(comparison, elements);
-          const Locked lock;
-          for (const auto& [trace, step] : steps) {
-            trace->add_values(key, values);
-          }
-        });
+    tracker.values().when_ready(device, /*traces=*/{}, all_ready(comparison), [=, steps = evidence.steps] {
+      const Values values = values_of(comparison);
+      const Locked lock;
+      for (const auto& [trace, step] : steps) {
+        trace->add_values(key, values);
+      }
+    });
   }
 }
 

@@ -58,11 +58,11 @@ bool settle_repair(Evidence& evidence) {
   evidence.held.reset();
   const std::vector<Doubt> doubts = std::exchange(evidence.doubts, {});
   auto is_answered = [=] {
-    return std::ranges::all_of(doubts, [](const Doubt& each) { return each.is_answered(); });
+    return std::ranges::all_of(doubts, [](const Doubt& each) { return each.holds.ready(); });
   };
   auto conclude = [=](Evidence& answered) {
     for (const Doubt& doubt : doubts) {
-      note_unrepaired(answered, doubt.holds() ? doubt.reason : nullptr);
+      note_unrepaired(answered, doubt.holds.wait() ? doubt.reason : nullptr);
     }
   };
   if (is_answered()) {

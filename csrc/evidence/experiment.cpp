@@ -46,9 +46,8 @@ at::Tensor dense_part(const at::Tensor& gradient, const at::Tensor& other) {
 }
 
 // Throws where a gradient cannot be compared, or lies on another device than the first.
-std::shared_ptr<PendingDifference> difference_of(const std::vector<at::Tensor>& results,
-                                                 const std::vector<at::Tensor>& reference,
-                                                 c10::Device device) {
+Pending<Difference> difference_of(const std::vector<at::Tensor>& results,
+                                  const std::vector<at::Tensor>& reference, c10::Device device) {
   const bool is_double = std::ranges::any_of(reference, [](const at::Tensor& each) {
     return each.defined() && c10::toRealValueType(each.scalar_type()) == at::kDouble;
   });
@@ -66,7 +65,7 @@ std::shared_ptr<PendingDifference> difference_of(const std::vector<at::Tensor>& 
     }
     sum.add_all(dense_part(results[index], reference[index]), values);
   }
-  return std::make_shared<PendingDifference>(sum);
+  return sum.result();
 }
 
 // Inductor's kernels read their inputs unseen.
@@ -75,8 +74,8 @@ bool can_be_watched(Node& node) {
   return context != nullptr && !compat::is_compiled_graph(context);
 }
 
-bool has_changed(const std::shared_ptr<PendingDifference>& difference) {
-  return difference && difference->wait().values.changed != 0;
+bool has_changed(const Pending<Difference>& difference) {
+  return difference.wait().has_changed();
 }
 
 }  // namespace
@@ -181,7 +180,7 @@ void Experiment::add(Suspicion suspicion) {
     }
     const Outcome outcome{last == Verdict::Harmless ? Verdict::Undecided : Verdict::Untested, -1,
                           trial.subject};
-    trial.conclude({.wait = [=] { return outcome; }});
+    trial.conclude({all_ready(), [=] { return outcome; }});
   }
 }
 
@@ -208,11 +207,11 @@ void Experiment::replay() {
   const Unobserved unobserved(device);
   const c10::AutoGradMode no_graph(false);
   // A Jacobian-vector product differentiates this pass by a gradient that is all zeros.
-  std::vector<std::shared_ptr<Download>> were_zeros;
+  std::vector<Pending<bool>> were_zeros;
   for (at::Tensor& gradient : gradients_) {
     if (gradient.defined() && (gradient.requires_grad() || gradient._fw_grad(0).defined())) {
       const at::Tensor is_zero = gradient.eq(0).all();
-      were_zeros.push_back(std::make_shared<Download>(is_zero));
+      were_zeros.push_back(download_flag(is_zero));
       gradient = gradient.add(is_zero.to(gradient.scalar_type()));
     }
   }
@@ -221,8 +220,8 @@ void Experiment::replay() {
   const auto total = difference_of(run_with([](const Trial& each) -> const at::Tensor& { return each.now; }),
                                    reference, device);
   const bool may_differ = !device.is_cpu() || has_changed(total);
-  const auto noise = may_differ ? difference_of(run_with(all_old), reference, device) : nullptr;
-  std::vector<std::shared_ptr<PendingDifference>> alone;
+  const auto noise = may_differ ? difference_of(run_with(all_old), reference, device) : Pending<Difference>();
+  std::vector<Pending<Difference>> alone;
   for (size_t index = 0;
        may_differ && trials_.size() > 1 && trials_.size() <= kMostTrialsApart && index < trials_.size();
        ++index) {
@@ -234,23 +233,20 @@ void Experiment::replay() {
   const bool is_complete = std::ranges::all_of(trials_, [](const Trial& each) { return each.past.is_whole; });
   for (size_t index = 0; index < trials_.size(); ++index) {
     auto wait = [=, subject = trials_[index].subject]() -> Outcome {
-      Values values = total->wait().values;
+      Values values = total.wait().values;
       // Two changes may do harm only together.
       const bool is_others_doing = std::ranges::any_of(alone, has_changed) && !has_changed(alone[index]);
       if (values.changed == 0 || is_others_doing) {
         return {is_complete ? Verdict::Harmless : Verdict::Undecided, -1, subject, is_complete};
       }
-      if (has_changed(noise) && values.relative <= kAboveNoise * noise->wait().values.relative) {
+      if (has_changed(noise) && values.relative <= kAboveNoise * noise.wait().values.relative) {
         return {Verdict::Undecided, -1, subject, is_complete};
       }
-      values = !alone.empty() && has_changed(alone[index]) ? alone[index]->wait().values : values;
-      const bool is_measured = is_complete && std::ranges::none_of(were_zeros, [](const auto& flag) {
-                                 return *flag->template wait<bool>();
-                               });
+      values = !alone.empty() && has_changed(alone[index]) ? alone[index].wait().values : values;
+      const bool is_measured = is_complete && std::ranges::none_of(were_zeros, &Pending<bool>::wait);
       return {Verdict::Harmful, is_measured ? values.relative : -1, subject, is_complete};
     };
-    const auto last = !alone.empty() ? alone.back() : noise ? noise : total;
-    trials_[index].outcome = {wait, [last] { return last->ready(); }};
+    trials_[index].outcome = {all_ready(!alone.empty() ? alone.back() : noise ? noise : total), wait};
   }
 }
 

@@ -37,12 +37,6 @@ struct Outcome {
   bool is_complete = false;  // all the old values were at hand
 };
 
-// An outcome that a device may still be computing.
-struct PendingOutcome {
-  std::function<Outcome()> wait = [] { return Outcome(); };
-  std::function<bool()> is_ready = [] { return true; };
-};
-
 // A tensor whose values may have changed since the forward, and which the running node is about to use.
 struct Suspicion {
   const SavedVariable* saved;  // null for a tensor on `ctx`
@@ -53,14 +47,14 @@ struct Suspicion {
   bool is_likely = true;  // or else it is tried only if its like has changed before
   bool is_array = false;  // see KeptOnContext
   // Called once, at the latest when the node has ended.
-  std::function<void(const PendingOutcome&)> conclude = nullptr;
+  std::function<void(const Pending<Outcome>&)> conclude = nullptr;
 };
 
 // A suspicion with copies of the tensor as it was and as it is, which are undefined where there is no past.
 struct Trial : Suspicion {
   at::Tensor old = {}, now = {};
   uint64_t subject = 0;
-  PendingOutcome outcome = {};
+  Pending<Outcome> outcome = {};
 };
 
 // What a Python backward does to one trial's memory.
@@ -80,7 +74,7 @@ class ReadWatch {
   bool overlaps(const at::Tensor& tensor) const;
   // Before the access.
   void note(const at::Tensor& tensor, Access access);
-  PendingOutcome finish();
+  Pending<Outcome> finish();
 
   Trial trial;
 

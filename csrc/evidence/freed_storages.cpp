@@ -56,7 +56,7 @@ bool Checks::check_for_freed_storage(ThreadState& thread, const SavedVariable& s
                          .site = save.site,
                          .past = ones,
                          .is_certain = false,
-                         .conclude = [outcome](const PendingOutcome& found) { *outcome = found; }});
+                         .conclude = [outcome](const Pending<Outcome>& found) { *outcome = found; }});
   }
   return true;
 }
@@ -90,7 +90,7 @@ void Checks::conclude_freed_reads(const ThreadState& thread, bool raised_for_it)
     if (raised_for_it) {
       record_evidence(evidence);
     } else if (read.key) {
-      tracker.values().when_ready(*evidence.subject->device, evidence.steps, read.outcome->is_ready,
+      tracker.values().when_ready(*evidence.subject->device, evidence.steps, all_ready(*read.outcome),
                                   conclude);
     }
   }

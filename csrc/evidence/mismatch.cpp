@@ -82,8 +82,7 @@ Match compare_runs(const CheckpointedSave& save, bool& after_rounding) {
     // Another line alone proves nothing: a first call often fills a cache, and then computes the same.
     return saved_other_parameter(save) ? Match{Match::Differs, "place"} : Match{Match::Unclear};
   }
-  Values values = comparison.result().values;
-  values.elements = save.layout->elements();
+  const Values values = comparison.values();
   if (values.state == ValuesState::Changed) {
     const bool is_exact =
         c10::isIntegralType(c10::typeMetaToScalarType(save.layout->dtype), /*includeBool=*/true);
@@ -219,14 +218,14 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
   auto are_earlier_ready = [=] {
     std::lock_guard again(save->checkpoint->mutex);
     return std::ranges::all_of(*kept, [](const auto& each) {
-      return !each || !each->recomputed || each->recomputed->comparison.is_ready();
+      return !each || !each->recomputed || each->recomputed->comparison.ready();
     });
   };
   // A save on the host is not in the device's order, and must not wait for those that are.
   const bool must_wait =
       !is_at_hand || (!device.is_cpu() && (compat::may_be_capturing(device) || !are_earlier_ready()));
   Evidence evidence("recompute_mismatch", thread);
-  auto conclude = [=](const PendingOutcome& outcome) {
+  auto conclude = [=](const Pending<Outcome>& outcome) {
     auto judge = [=, evidence = evidence, kept = kept]() mutable {
       const Outcome found = outcome.wait();
       conclude_recomputed(evidence, *save, found);
@@ -237,7 +236,7 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
       }
     };
     auto is_ready = [=] {
-      return outcome.is_ready() && (is_at_hand ? are_earlier_ready() : comparison.is_ready());
+      return outcome.ready() && (is_at_hand ? are_earlier_ready() : comparison.ready());
     };
     must_wait ? tracker.values().when_ready(device, evidence.steps, is_ready, judge) : judge();
   };
@@ -295,7 +294,7 @@ void check_recomputed_output(ThreadState& thread,
   };
   auto is_ready = [=] {
     return std::ranges::all_of(candidates,
-                               [](const auto& each) { return each->recomputed->comparison.is_ready(); });
+                               [](const auto& each) { return each->recomputed->comparison.ready(); });
   };
   tracker.values().when_ready(parts.front().device(), evidence.steps, is_ready, judge);
 }

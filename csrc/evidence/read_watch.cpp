@@ -199,7 +199,7 @@ void ReadWatch::compare_reads(bool needs_all) {
   reads_.clear();
 }
 
-PendingOutcome ReadWatch::finish() {
+Pending<Outcome> ReadWatch::finish() {
   compare_reads();
   // It has been kept for later, as a pipeline does to compute the weight's gradient in a pause.
   if (verdict_ == Verdict::Harmless && !is_refilled_ && count_owners() > owners_) {
@@ -209,23 +209,20 @@ PendingOutcome ReadWatch::finish() {
   }
   const Unobserved unobserved(trial.used.device());
   follow_last_work();
-  auto download = [](const at::Tensor& flag) {
-    return flag.defined() ? std::make_shared<Download>(flag) : nullptr;
-  };
   // One on `ctx` that is read and then written is the Function's own state, such as a running maximum.
   const bool is_state = trial.saved == nullptr && was_last_written_;
-  const auto surely = is_state ? nullptr : download(has_read_a_change_);
-  const auto maybe = download(may_have_read_a_change_);
+  const auto surely = is_state ? Pending<bool>() : download_flag(has_read_a_change_);
+  const auto maybe = download_flag(may_have_read_a_change_);
   // A watch learns nothing from a whole copy unless a part has left it undecided.
   const Outcome outcome{verdict_, -1, trial.subject, trial.past.is_whole || verdict_ != Verdict::Undecided};
   auto wait = [=]() -> Outcome {
-    if (surely && *surely->wait<bool>()) {
+    if (surely.wait()) {
       return {Verdict::Harmful, -1, outcome.subject, true};
     }
-    const bool is_open = outcome.verdict == Verdict::Harmless && maybe && *maybe->wait<bool>();
+    const bool is_open = outcome.verdict == Verdict::Harmless && maybe.wait();
     return is_open ? Outcome{Verdict::Undecided, -1, outcome.subject, true} : outcome;
   };
-  return {wait, [=] { return (!surely || surely->ready()) && (!maybe || maybe->ready()); }};
+  return {all_ready(surely, maybe), wait};
 }
 
 void Experiment::note_address(const at::Tensor& tensor) {

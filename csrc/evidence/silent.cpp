@@ -14,7 +14,7 @@ constexpr double kErrorOfInverse = 1e-2;
 struct Suspect {
   Comparison comparison;
   Comparison sample;
-  std::shared_ptr<Download> fingerprint_differs;
+  Pending<bool> fingerprint_differs;
   SitePtr site;
   TensorLayout layout;
   int64_t watched_elements = 0;  // where more than the save was compared, that many
@@ -24,64 +24,48 @@ struct Suspect {
   std::optional<Moment> refill;
   SearchResult found;
   bool is_on_context = false;
+  // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
+  // these may still be wrong, and one that does be further off than its replay.
+  bool is_recomputed_from = false;
 
-  bool compared() const { return comparison.state >= State::Equal; }
   bool waits() const { return comparison.difference || sample.difference || fingerprint_differs; }
   // Waits for the device.
   bool has_changed() const {
-    return (comparison.difference && comparison.result().values.changed != 0) ||
-           (sample.difference && sample.result().values.changed != 0) ||
-           (fingerprint_differs && *fingerprint_differs->wait<bool>());
+    return comparison.has_changed() || sample.has_changed() || fingerprint_differs.wait();
   }
   bool is_unchecked() const { return comparison.state != State::Untouched && !comparison.covered; }
-  bool ready() const {
-    return comparison.is_ready() && sample.is_ready() &&
-           (!fingerprint_differs || fingerprint_differs->ready());
-  }
+  bool ready() const { return comparison.ready() && sample.ready() && fingerprint_differs.ready(); }
 };
 
 struct Change : Difference {
   bool sampled = false;
 };
 
-std::optional<Change> change_in_sample(const Suspect& suspect, const TraceSteps& traces) {
-  Difference difference = suspect.sample.difference ? suspect.sample.result() : Difference{};
-  if (difference.values.state != ValuesState::Changed) {
-    return std::nullopt;
-  }
-  if (suspect.in_flight) {
-    note_blind_spot(BlindSpot::TransferInFlight, suspect.site.get(), traces);
-    return std::nullopt;
-  }
-  if (difference.values.relative >= 0 && difference.values.relative < suspect.tolerance) {
-    note_blind_spot(BlindSpot::RefilledStorage, suspect.site.get(), traces);
-    return std::nullopt;
-  }
-  difference.values.elements = suspect.layout.elements();
-  return Change{difference, true};
-}
-
 // Waits for the device. Returns the change, if there was one, and counts a save that could not be cleared.
 std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces) {
-  const Comparison& comparison = suspect.comparison;
-  const int64_t elements = suspect.layout.elements();
-  Difference difference = suspect.compared() ? comparison.result() : Difference{};
-  Values& values = difference.values;
-  const bool changed = values.state == ValuesState::Changed;
   // A fingerprint dates from the save itself and covers every element, so where there is one it decides.
-  if (suspect.fingerprint_differs && !*suspect.fingerprint_differs->wait<bool>()) {
+  if (suspect.fingerprint_differs && !suspect.fingerprint_differs.wait()) {
     return std::nullopt;
   }
+  const int64_t elements = suspect.layout.elements();
+  const bool changed = suspect.comparison.has_changed();
+  Values values = suspect.comparison.values();
   // Where the save is a part of what was compared, a change is surely in that part only if all has changed.
   if (changed && (suspect.watched_elements == 0 || values.changed == suspect.watched_elements)) {
     values = suspect.watched_elements == 0
                  ? values
                  : Values{.state = ValuesState::Changed, .changed = elements, .compared = elements};
     values.elements = elements;
-    return Change{difference};
+    return Change{{values, suspect.comparison.difference.wait().first_writer}};
   }
-  if (const auto change = change_in_sample(suspect, traces)) {
-    return change;
+  if (const Values sampled = suspect.sample.values(); sampled.state == ValuesState::Changed) {
+    if (suspect.in_flight) {
+      note_blind_spot(BlindSpot::TransferInFlight, suspect.site.get(), traces);
+    } else if (sampled.relative >= 0 && sampled.relative < suspect.tolerance) {
+      note_blind_spot(BlindSpot::RefilledStorage, suspect.site.get(), traces);
+    } else {
+      return Change{{sampled}, true};
+    }
   }
   if (suspect.fingerprint_differs && !changed) {
     return Change{{{.state = ValuesState::Changed}}};
@@ -136,7 +120,7 @@ bool is_inside_function(const Site* site) {
 void report_to_budget(const Suspect& suspect, bool is_harmless) {
   for (const Comparison* each : {&suspect.comparison, &suspect.sample}) {
     if (each->claim) {
-      const bool changed = each->result().values.changed != 0;
+      const bool changed = each->has_changed();
       tracker.values().budget.note(*each->claim, changed && !is_harmless ? Budget::Outcome::Changed
                                                  : !changed && each->writers.size() > 1
                                                      ? Budget::Outcome::Restored
@@ -147,6 +131,10 @@ void report_to_budget(const Suspect& suspect, bool is_harmless) {
 
 // Waits for the device.
 void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
+  if (suspect.is_recomputed_from) {
+    outcome.verdict = outcome.verdict == Verdict::Harmless ? Verdict::Undecided : outcome.verdict;
+    outcome.effect = -1;
+  }
   bool is_harmless = outcome.verdict == Verdict::Harmless;
   // What a node has not read needs no copy to clear it.
   const auto change =
@@ -177,13 +165,12 @@ void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
 }
 
 void judge_when_ready(Evidence evidence, const Suspect& suspect, c10::Device device,
-                      const PendingOutcome& outcome) {
+                      const Pending<Outcome>& outcome) {
   if (!suspect.waits()) {
     return judge(evidence, suspect, outcome.wait());
   }
-  tracker.values().when_ready(
-      device, evidence.steps, [=] { return suspect.ready() && outcome.is_ready(); },
-      [=]() mutable { judge(evidence, suspect, outcome.wait()); });
+  tracker.values().when_ready(device, evidence.steps, all_ready(suspect, outcome),
+                              [=]() mutable { judge(evidence, suspect, outcome.wait()); });
 }
 
 Past compare_snapshot(Suspect& suspect, const std::shared_ptr<OverwriteHistory>& history,
@@ -202,19 +189,6 @@ Past compare_snapshot(Suspect& suspect, const std::shared_ptr<OverwriteHistory>&
     comparison.writes = history->writes();
   }
   return comparison.difference ? OverwriteHistory::past_of(history, where, comparison.covered) : Past();
-}
-
-void compare_fingerprint(Suspect& suspect, const SaveExtras& extras, const c10::Storage& storage) {
-  // A fingerprint depends on the order of the elements in memory, so it says nothing of a save that has
-  // moved.
-  if (suspect.layout.hash() != extras.fingerprinted_layout) {
-    return;
-  }
-  if (const at::Tensor now = fingerprint(suspect.layout, storage, suspect.site.get()); now.defined()) {
-    const Unobserved unobserved(now.device());
-    compat::use_on_current_stream(extras.fingerprint.storage());
-    suspect.fingerprint_differs = std::make_shared<Download>(now.ne(extras.fingerprint));
-  }
 }
 
 void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save, const at::Tensor& result,
@@ -250,6 +224,7 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
   suspect.can_be_watched = suspect.site && same_storage && !displaced;
   suspect.is_on_context = is_array_on_context.has_value();
+  suspect.is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
   Past past = history ? compare_snapshot(suspect, history, result, in_place,
                                          !save.hooked && !extras.watch_history, replayed, pass)
                       : Past();
@@ -266,13 +241,16 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   if (extras.searched) {
     suspect.found = tracker.values().writer_search.conclude(thread, extras.searched);
   }
-  if (extras.fingerprint.defined() && !extras.watch_history && same_storage && !displaced) {
-    compare_fingerprint(suspect, extras, result.storage());
+  // A fingerprint depends on the order of the elements in memory, so it says nothing of a save that has
+  // moved.
+  if (extras.fingerprint.defined() && !extras.watch_history && same_storage && !displaced &&
+      suspect.layout.hash() == extras.fingerprinted_layout) {
+    suspect.fingerprint_differs =
+        differs_from_fingerprint(extras.fingerprint, suspect.layout, result.storage(), save.site);
   }
   // Each repair is a finding, also where the budget had no time for a snapshot.
   if (repair.values.defined() && !suspect.comparison.covered && !suspect.fingerprint_differs) {
-    const Unobserved unobserved(result.device());
-    suspect.fingerprint_differs = std::make_shared<Download>(any_differs(result, repair.values));
+    suspect.fingerprint_differs = any_differs(result, repair.values);
   }
   if (suspect.sample.unreadable || suspect.comparison.unreadable) {
     return note_blind_spot(BlindSpot::ForeignMemory, save.site);
@@ -320,27 +298,15 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   const bool is_likely = suspect.comparison.difference && !suspect.comparison.was_harmless;
   device.is_cpu() ? void()
                   : name_subject(evidence, !evidence.subject->name && is_likely && suspect.comparison.claim);
-  // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
-  // these may still be wrong, and one that does be further off than its replay.
-  const bool is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
-  auto conclude = [=](PendingOutcome outcome) {
-    outcome.wait = [is_recomputed_from, wait = outcome.wait] {
-      Outcome found = wait();
-      found.verdict =
-          is_recomputed_from && found.verdict == Verdict::Harmless ? Verdict::Undecided : found.verdict;
-      found.effect = is_recomputed_from ? -1 : found.effect;
-      return found;
-    };
+  auto conclude = [=](const Pending<Outcome>& outcome) {
     judge_when_ready(evidence, suspect, device, outcome);
   };
   if (repair.values.defined()) {
-    const at::Tensor old = repair.values;
-    past = {TensorLayout(*result.unsafeGetTensorImpl()), false, true, [old](const at::Tensor& copy) {
-              const TensorLayout to(*copy.unsafeGetTensorImpl()), from(*old.unsafeGetTensorImpl());
-              to.arranged_like(to)
-                  ->view(copy.storage())
-                  .copy_(from.arranged_like(to).value().view(old.storage()));
-            }};
+    auto put_back = [old = repair.values](const at::Tensor& copy) {
+      const TensorLayout to(*copy.unsafeGetTensorImpl());
+      arranged(copy, to).copy_(arranged(old, to));
+    };
+    past = {TensorLayout(*result.unsafeGetTensorImpl()), false, true, put_back};
   }
   if (!has_experiment || (repair.values.defined() && thread.experiment && thread.experiment->watches())) {
     return conclude({});

@@ -6,16 +6,15 @@
 namespace vprof {
 namespace {
 
-// Compares all the elements, or as many as a sample has. Null where the budget grants neither.
-std::shared_ptr<PendingDifference> compare_cast(const at::Tensor& weight, const at::Tensor& cast,
-                                                Budget::Claim& claim, Values& values) {
+// Compares all the elements, or as many as a sample has. It has no difference where the budget grants
+// neither.
+Comparison compare_cast(const at::Tensor& weight, const at::Tensor& cast, Budget::Claim& claim) {
   const c10::Device device = weight.device();
   Budget& budget = tracker.values().budget;
   TensorLayout now(*weight.unsafeGetTensorImpl()), old(*cast.unsafeGetTensorImpl());
-  values.elements = now.elements();
-  if (!budget.grant_pass(claim, device, 2 * values.elements, false)) {
+  if (!budget.grant_pass(claim, device, 2 * weight.numel(), false)) {
     if (now.dims != old.dims || !budget.grant_pass(claim, device, 2 * kLargestSample, false)) {
-      return nullptr;
+      return {};
     }
     for (TensorLayout* each : {&now, &old}) {
       const int64_t offset = each->offset;
@@ -23,17 +22,20 @@ std::shared_ptr<PendingDifference> compare_cast(const at::Tensor& weight, const 
       each->offset += offset;
     }
   }
-  values.compared = now.elements();
   const Unobserved unobserved(device);
   const at::Tensor present = now.view(weight.storage());
   if (!present.defined()) {
-    return nullptr;  // FSDP has freed it
+    return {};  // FSDP has freed it
   }
   DifferenceSum sum(device, cast.scalar_type());
   for_each_slice([&](const at::Tensor& written,
                      const at::Tensor& kept) { sum.add_all(written.to(kept.scalar_type()), kept); },
                  present, old.view(cast.storage()));
-  return std::make_shared<PendingDifference>(sum);
+  Comparison result;
+  result.elements = weight.numel();
+  result.compared = now.elements();
+  result.difference = sum.result();
+  return result;
 }
 
 }  // namespace
@@ -64,27 +66,25 @@ void check_cached_cast(const at::Tensor& whole_weight, const at::Tensor& whole_c
   auto claim = budget.admit(mix(key(evidence.saved), key(*write)), Budget::Purpose::SilentChange);
   const bool is_possible =
       claim && weight.device() == cast.device() && !compat::may_be_capturing(weight.device());
-  const auto difference = is_possible ? compare_cast(weight, cast, *claim, evidence.values) : nullptr;
-  if (!difference) {
+  const Comparison comparison = is_possible ? compare_cast(weight, cast, *claim) : Comparison();
+  if (!comparison.difference) {
     return note_blind_spot(BlindSpot::CopyBudget, evidence.saved.site.get());
   }
   budget.note(*claim, Budget::Outcome::Read);
   weight.is_cpu() ? void() : name_subject(evidence, false);
   auto conclude = [=, &budget, &writes]() mutable {
-    const Values counts = std::exchange(evidence.values, difference->wait().values);
-    evidence.values.elements = counts.elements;
-    evidence.values.compared = counts.compared;
-    const bool is_stale = evidence.values.changed != 0;
+    evidence.values = comparison.values();
+    const bool is_stale = comparison.has_changed();
     budget.note(*claim, is_stale ? Budget::Outcome::Changed : Budget::Outcome::Harmless);
     if (is_stale) {
       record_evidence(evidence);
-    } else if (counts.compared != counts.elements) {
+    } else if (comparison.compared != comparison.elements) {
       note_blind_spot(BlindSpot::CopyBudget, evidence.saved.site.get(), evidence.steps);
     } else if (const auto last = writes.write_to_weight(storage); last && last->time == write->time) {
       writes.forget(storage);
     }
   };
-  tracker.values().when_ready(weight.device(), evidence.steps, [=] { return difference->ready(); }, conclude);
+  tracker.values().when_ready(weight.device(), evidence.steps, all_ready(comparison), conclude);
 }
 
 }  // namespace vprof

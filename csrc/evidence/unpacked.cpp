@@ -13,13 +13,11 @@ namespace {
 constexpr double kErrorOfCompression = 0.25;
 
 // How far the sample's mean is from it.
-std::shared_ptr<PendingDifference> spread_of(Sample& sample) {
-  std::shared_ptr<PendingDifference> spread;
+Pending<Difference> spread_of(Sample& sample) {
+  Pending<Difference> spread;
   sample.read([&](const at::Tensor& values, const at::Tensor&) {
     const at::Tensor wide = values.is_complex() ? values : values.to(at::kFloat);
-    DifferenceSum sum(sample.device, wide.scalar_type());
-    sum.add_all(wide.mean().expand_as(wide), wide);
-    spread = std::make_shared<PendingDifference>(sum);
+    spread = difference_of(wide.mean().expand_as(wide), wide);
   });
   return spread;
 }
@@ -86,11 +84,11 @@ void check_unpacked(ThreadState& thread, const SavedVariable& saved, Save& save,
   const c10::Storage original = pin.lock();
   const Comparison itself = original ? sample->compare(layout, original) : Comparison();
   auto follows_original = [=] {
-    const Values found = comparison.result().values, own = itself.result().values;
+    const Values found = comparison.values(), own = itself.values();
     return own.changed == found.changed && own.largest == found.largest && own.relative == found.relative;
   };
   auto is_large = [=] {
-    const Values found = comparison.result().values;
+    const Values found = comparison.values();
     return found.changed != 0 &&
            (is_exact || found.relative < 0 || found.relative > kErrorOfCompression || follows_original());
   };
@@ -98,39 +96,31 @@ void check_unpacked(ThreadState& thread, const SavedVariable& saved, Save& save,
   if (result.is_cpu() && !is_large()) {
     return;
   }
-  const auto spread = is_exact ? nullptr : spread_of(*sample);
+  const auto spread = is_exact ? Pending<Difference>() : spread_of(*sample);
   Evidence evidence("silent", thread);
   evidence.set_tensor(&save, result);
   if (Node* node = thread.reader()) {
     evidence.set_node(*node, &saved);
   }
-
   evidence.add_flag("sampled");
-  const int64_t elements = layout.elements();
-  auto conclude = [=, device = result.device()](const PendingOutcome& pending) {
+  auto conclude = [=, device = result.device()](const Pending<Outcome>& pending) {
     auto judge = [=]() mutable {
       if (!is_large()) {
         return;
       }
       Evidence found = evidence;
-      found.values = comparison.result().values;
-      found.values.elements = elements;
+      found.values = comparison.values();
       found.write = follows_original() ? own_write : write;
       found.add_flag("unpacked", !follows_original());
       Outcome outcome = pending.wait();
       const bool may_be_meant =
-          spread && !follows_original() && found.values.relative < spread->wait().values.relative;
+          spread && !follows_original() && found.values.relative < spread.wait().values.relative;
       outcome.verdict =
           may_be_meant && outcome.verdict != Verdict::Harmless ? Verdict::Undecided : outcome.verdict;
       tracker.checks().record_change(found, outcome);
     };
-    tracker.values().when_ready(
-        device, evidence.steps,
-        [=] {
-          return comparison.is_ready() && itself.is_ready() && (!spread || spread->ready()) &&
-                 pending.is_ready();
-        },
-        judge);
+    tracker.values().when_ready(device, evidence.steps, all_ready(comparison, itself, spread, pending),
+                                judge);
   };
   // A watch follows the very memory that backward has.
   if (thread.experiment && thread.experiment->watches() && !values.is_same(result)) {

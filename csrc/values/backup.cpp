@@ -88,7 +88,7 @@ bool Backup::equals(const at::Tensor& now) {
   std::lock_guard lock(mutex_);
   bool differs = true;
   return copy_ && copy_->read([&](const at::Tensor& values, const at::Tensor&) {
-    differs = any_differs(now, values).item<bool>();
+    differs = any_differs(now, values).wait();
   }) && !differs;
 }
 

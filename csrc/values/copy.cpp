@@ -111,17 +111,13 @@ void Copy::try_evict() {
   }
 }
 
-bool Comparison::is_ready() const {
-  return (!difference || difference->ready()) && std::ranges::all_of(selected, &Download::ready);
-}
-
-Difference Comparison::result() const {
-  Difference result =
-      difference ? difference->wait()
-                 : Difference{{.state = ValuesState::Equal, .changed = 0, .largest = 0, .relative = 0}};
-  result.values.changed *= repeats;
-  result.values.compared = compared;
-  return result;
+Values Comparison::values() const {
+  Values values = difference ? difference.wait().values
+                             : Values{.state = ValuesState::Equal, .changed = 0, .largest = 0, .relative = 0};
+  values.changed *= repeats;
+  values.compared = compared * repeats;
+  values.elements = elements;
+  return values;
 }
 
 }  // namespace vprof

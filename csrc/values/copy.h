@@ -51,8 +51,7 @@ struct Comparison {
   enum class State {
     Untouched,  // no write came near a saved element
     Unchecked,  // one did, and there was no copy to compare
-    Equal,
-    Measured,  // `difference` will tell
+    Compared,
   };
 
   State state = State::Untouched;
@@ -60,22 +59,24 @@ struct Comparison {
   bool followed = false;    // changes were attributed to their writes up to the read
   bool covered = false;     // every element that a write came near was compared
   bool unreadable = false;  // see own_kernels.h
-  int64_t compared = 0;
+  int64_t elements = 0;
+  int64_t compared =
+      0;  // places in memory, each of which stands for `repeats` elements of an expanded tensor
   int64_t repeats = 1;
-  std::shared_ptr<PendingDifference> difference;
+  Pending<Difference> difference;  // empty where it is known at once that there is none
   // For a conflict, one flag for each write by index or mask: whether it selected a saved element. Empty
   // where another write overlapped the save too.
-  std::vector<std::shared_ptr<Download>> selected;
+  std::vector<Pending<bool>> selected;
   std::vector<Moment> writers;  // writer number n is at n - 1
   std::vector<Moment> writes;   // the first few, in order
   // For the first comparison of a history, whose result the budget learns from.
   std::optional<Budget::Claim> claim;
   bool was_harmless = false;  // the last one of its pair of lines
 
-  // These two are for a comparison that was made. The second waits for the device, and sets all but
-  // `elements`.
-  bool is_ready() const;
-  Difference result() const;
+  bool ready() const { return difference.ready() && std::ranges::all_of(selected, &Pending<bool>::ready); }
+  // These two wait for the device. The second is for a comparison that was made.
+  bool has_changed() const { return difference.wait().has_changed(); }
+  Values values() const;
 };
 
 // How to get a tensor's earlier values back.
@@ -122,9 +123,11 @@ class Sample : public Copy {
   std::optional<Budget::Claim> claim_;  // of a whole one
 };
 
-// A hash of all the values, which shows any change that no hook saw. It is a tensor on their device, and is
-// undefined where they cannot be read now, which is counted as unchecked or as a blind spot at `site`.
-at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site);
+// A fingerprint is a hash of all the values, which shows any change that no hook saw. It is a tensor on their
+// device. Where they cannot be read now, that is counted as unchecked or as a blind spot, and the save gets
+// none or the answer is empty.
 VPROF_RARE void add_fingerprint(Save& save, const c10::TensorImpl& tensor);
+Pending<bool> differs_from_fingerprint(const at::Tensor& saved, const TensorLayout& layout,
+                                       const c10::Storage& storage, const Site* site);
 
 }  // namespace vprof

@@ -35,8 +35,8 @@ bool has_one_pass_loop(const at::Tensor& values) {
 }
 
 template <typename T>
-std::array<double, 4> sizes_in(const Download& download) {
-  const T* sizes = download.wait<T>();
+std::array<double, 4> sizes_in(const at::Tensor& downloaded) {
+  const T* sizes = downloaded.const_data_ptr<T>();
   return {sizes[0], sizes[1], sizes[2], sizes[3]};
 }
 
@@ -63,20 +63,22 @@ bool attribute_changes(const at::Tensor& now, const at::Tensor& copy, const at::
   return !now.is_cpu() || changed.any().item<bool>();
 }
 
-at::Tensor any_differs(const at::Tensor& now, const at::Tensor& copy) {
+Pending<bool> any_differs(const at::Tensor& now, const at::Tensor& copy) {
+  const Unobserved unobserved(now.device());
+  compat::use_on_current_stream(copy.storage());
   const TensorLayout pattern(*now.unsafeGetTensorImpl()), other(*copy.unsafeGetTensorImpl());
   // Either may repeat elements that the other does not, once `p.data = new` has moved a save.
   const auto alike = other.arranged_like(pattern);
-  const at::Tensor one = alike ? pattern.arranged_like(pattern)->view(now.storage()) : now;
+  const at::Tensor one = alike ? arranged(now, pattern) : now;
   const at::Tensor two = alike ? alike->view(copy.storage()) : copy;
+  // On a device, slices would cost more in launches than they save in memory.
   if (!now.is_cpu()) {
-    return differs(readable(one), readable(two))
-        .any();  // slices would cost more in launches than they save in memory
+    return download_flag(differs(readable(one), readable(two)).any());
   }
   bool any = false;
   for_each_slice([&](const auto&... slices) { any = any || differs(slices...).any().template item<bool>(); },
                  one, two);
-  return at::scalar_tensor(any, at::kBool);
+  return {all_ready(), [any] { return any; }};
 }
 
 // Some accelerators have no float64, so there it is used only for values that have it already.
@@ -95,7 +97,7 @@ at::Tensor DifferenceSum::widened(const at::Tensor& values) const {
                                                 : at::kLong);
 }
 
-// Returns the absolute values. Those that are not finite, such as a mask's -inf, count as 0.
+// Values that are not finite, such as a mask's -inf, count as 0.
 at::Tensor DifferenceSum::add_to_norm(const at::Tensor& values) {
   at::Tensor sizes = widened(values).abs().to(real_).nan_to_num_(0, 0, 0);
   saved_norm_ = saved_norm_.hypot(at::linalg_vector_norm(sizes));
@@ -120,46 +122,42 @@ void DifferenceSum::add_all(const at::Tensor& now, const at::Tensor& copy) {
       now, copy);
 }
 
-void DifferenceSum::add_unchanged(const at::Tensor& values) {
-  add_to_norm(values);
+Pending<Difference> DifferenceSum::result() const {
+  const auto sent = std::make_shared<Download>(at::stack({changed_, first_writer_.to(at::kLong)}));
+  // The sizes follow the counts in the stream.
+  auto interpret = [sent](const at::Tensor& sizes) -> Difference {
+    const auto [largest, magnitude, change_norm, saved_norm] =
+        sizes.scalar_type() == at::kDouble ? sizes_in<double>(sizes) : sizes_in<float>(sizes);
+    const int64_t* counts = sent->wait<int64_t>();
+    // A number that became a NaN has changed without bound.
+    auto size = [](double value) { return std::isnan(value) ? INFINITY : value; };
+    return {{.state = counts[0] != 0 ? ValuesState::Changed : ValuesState::Equal,
+             .changed = counts[0],
+             .largest = size(largest),
+             .relative = counts[0] == 0           ? 0
+                         : std::isinf(saved_norm) ? -1
+                                                  : size(change_norm / saved_norm),
+             .magnitude = magnitude},
+            static_cast<uint8_t>(counts[1])};
+  };
+  return download<Difference>(at::stack({largest_, magnitude_, change_norm_, saved_norm_}), interpret);
 }
 
-PendingDifference::PendingDifference(const DifferenceSum& sum)
-    : counts_(std::in_place, at::stack({sum.changed_, sum.first_writer_.to(at::kLong)})),
-      last_(at::stack({sum.largest_, sum.magnitude_, sum.change_norm_, sum.saved_norm_})) {}
+Pending<Difference> difference_of(const at::Tensor& now, const at::Tensor& copy) {
+  DifferenceSum sum(now.device(), now.scalar_type());
+  sum.add_all(now, copy);
+  return sum.result();
+}
 
-PendingDifference::PendingDifference(const at::Tensor& now, const at::Tensor& copy)
-    : last_(at::stack({now, copy})) {}
-
-Difference PendingDifference::wait() const {
-  if (!counts_) {
-    std::call_once(compared_, [&] {
-      const at::Tensor& both = last_.values();
-      const auto* bytes = static_cast<const char*>(both.const_data_ptr());
-      if (std::memcmp(bytes, bytes + both.nbytes() / 2, both.nbytes() / 2) == 0) {
-        on_host_ = {{.state = ValuesState::Equal, .changed = 0, .largest = 0, .relative = 0, .magnitude = 0}};
-        return;
-      }
-      const Unobserved unobserved(at::kCPU);
-      DifferenceSum sum(at::kCPU, both.scalar_type());
-      sum.add_all(both[0], both[1]);
-      on_host_ = PendingDifference(sum).wait();
-    });
-    return on_host_;
-  }
-  const auto [largest, magnitude, change_norm, saved_norm] =
-      last_.type() == at::kDouble ? sizes_in<double>(last_) : sizes_in<float>(last_);
-  const int64_t* counts = counts_->wait<int64_t>();
-  // A number that became a NaN has changed without bound.
-  auto size = [](double value) { return std::isnan(value) ? INFINITY : value; };
-  return {{.state = counts[0] != 0 ? ValuesState::Changed : ValuesState::Equal,
-           .changed = counts[0],
-           .largest = size(largest),
-           .relative = counts[0] == 0           ? 0
-                       : std::isinf(saved_norm) ? -1
-                                                : size(change_norm / saved_norm),
-           .magnitude = magnitude},
-          static_cast<uint8_t>(counts[1])};
+Pending<Difference> difference_on_host(const at::Tensor& now, const at::Tensor& copy) {
+  return download<Difference>(at::stack({now, copy}), [](const at::Tensor& both) -> Difference {
+    const auto* bytes = static_cast<const char*>(both.const_data_ptr());
+    if (std::memcmp(bytes, bytes + both.nbytes() / 2, both.nbytes() / 2) == 0) {
+      return {{.state = ValuesState::Equal, .changed = 0, .largest = 0, .relative = 0, .magnitude = 0}};
+    }
+    const Unobserved unobserved(at::kCPU);
+    return difference_of(both[0], both[1]).wait();
+  });
 }
 
 }  // namespace vprof

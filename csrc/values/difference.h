@@ -2,8 +2,6 @@
 // Unobserved.
 #pragma once
 
-#include <mutex>
-
 #include "values/own_kernels.h"
 
 namespace vprof {
@@ -19,13 +17,20 @@ at::Tensor differs(const at::Tensor& now, const at::Tensor& copy);
 bool attribute_changes(const at::Tensor& now, const at::Tensor& copy, const at::Tensor& writers,
                        uint8_t writer);
 
-// Whether two plain tensors of one shape differ in any element, as a tensor on their device.
-at::Tensor any_differs(const at::Tensor& now, const at::Tensor& copy);
+// Whether two plain tensors of one shape differ in any element. It brings its own Unobserved.
+Pending<bool> any_differs(const at::Tensor& now, const at::Tensor& copy);
 
 struct Difference {
   Values values;  // `changed` counts each place in memory once, and `elements` and `compared` are not set
   uint8_t first_writer = kUnknownWriter;
+
+  bool has_changed() const { return values.state == ValuesState::Changed; }
 };
+
+// Of tensors of any size, in which every element counts.
+Pending<Difference> difference_of(const at::Tensor& now, const at::Tensor& copy);
+// The same for a sample. Both come to the host, which takes two launches where a sum takes forty.
+Pending<Difference> difference_on_host(const at::Tensor& now, const at::Tensor& copy);
 
 // Adds a difference up slice by slice, in tensors, so that the host never waits for a device.
 class DifferenceSum {
@@ -36,33 +41,15 @@ class DifferenceSum {
   void add(const at::Tensor& now, const at::Tensor& copy, const at::Tensor& writers);
   // Where every element counts, in tensors of any size.
   void add_all(const at::Tensor& now, const at::Tensor& copy);
-  // For the saved values that no write came near, which count towards the norm.
-  void add_unchanged(const at::Tensor& values);
+  // By itself, for the saved values that no write came near. Returns their absolute values.
+  at::Tensor add_to_norm(const at::Tensor& values);
+  Pending<Difference> result() const;
 
  private:
-  friend class PendingDifference;
-
   at::Tensor widened(const at::Tensor& values) const;
-  at::Tensor add_to_norm(const at::Tensor& values);
 
   at::ScalarType real_;
   at::Tensor changed_, first_writer_, largest_, magnitude_, change_norm_, saved_norm_;
-};
-
-// A Difference that a device may still be computing.
-class PendingDifference {
- public:
-  explicit PendingDifference(const DifferenceSum& sum);
-  // For a sample. Both come to the host, which takes two launches where a sum takes forty.
-  PendingDifference(const at::Tensor& now, const at::Tensor& copy);
-  bool ready() const { return last_.ready(); }
-  Difference wait() const;
-
- private:
-  std::optional<Download> counts_;
-  Download last_;  // the sizes, which follow the counts in the stream, or else both sets of values
-  mutable std::once_flag compared_;
-  mutable Difference on_host_;
 };
 
 }  // namespace vprof

@@ -41,6 +41,12 @@ void OverwriteHistory::lose_snapshot(const std::exception& error) {
   lose_snapshot();
 }
 
+// As the snapshot does, but it throws where that has been lost or does not match.
+at::Tensor OverwriteHistory::arrange(const TensorLayout& layout, const c10::Storage& storage) const {
+  const at::Tensor now = snapshot_ ? snapshot_->arrange(layout, storage) : at::Tensor();
+  return now.defined() ? now : throw std::runtime_error("the snapshot has been lost");
+}
+
 void OverwriteHistory::remember(const Moment& write) {
   if (!first_writes_.empty() && first_writes_.back().time == write.time) {
     first_writes_.back() = write;  // the bump that follows a write adds the version
@@ -107,10 +113,7 @@ OverwriteHistory::Ticket OverwriteHistory::follow(const Overwrite& write) {
     return stop_following(), Ticket{};
   }
   const Unobserved unobserved(device);
-  const at::Tensor now = snapshot_->arrange(subject_.layout, storage);
-  if (!now.defined()) {
-    return lose_snapshot(), Ticket{};
-  }
+  const at::Tensor now = arrange(subject_.layout, storage);
   const Rows rows = Snapshot::rows_near(now, write.layout.bytes());
   const int64_t held = snapshot_->elements_held(rows);
   const bool granted = held == 0 || tracker.values().budget.grant_pass(claim_, device, 2 * held,
@@ -160,8 +163,7 @@ void OverwriteHistory::note_selection(const Overwrite& write) {
   const int64_t elements = (span.end - span.begin) / static_cast<int64_t>(saved.dtype.itemsize());
   try {
     if (tracker.values().budget.grant_snapshot(claim_, device, elements, 1) == elements) {
-      selected_.push_back(
-          std::make_shared<Download>(selects_any(*write.selection, write.layout, saved, span, device)));
+      selected_.push_back(download_flag(selects_any(*write.selection, write.layout, saved, span, device)));
     }
   } catch (const std::exception&) {
     // An index is out of range, and the operator is about to say so itself.
@@ -172,15 +174,12 @@ void OverwriteHistory::after_write(const c10::Storage& storage, Ticket ticket) {
   std::lock_guard lock(mutex_);
   try {
     const Unobserved unobserved(storage.device());
-    if (const at::Tensor now = snapshot_ ? snapshot_->arrange(subject_.layout, storage) : at::Tensor();
-        now.defined()) {
-      snapshot_->attribute(now, ticket.rows, ticket.writer);
-      return;
+    if (snapshot_) {
+      snapshot_->attribute(arrange(subject_.layout, storage), ticket.rows, ticket.writer);
     }
   } catch (const std::exception& error) {
-    return lose_snapshot(error);
+    lose_snapshot(error);
   }
-  lose_snapshot();
 }
 
 void OverwriteHistory::bumped(const Moment& write, uint32_t version_before, bool seen) {
@@ -253,9 +252,10 @@ Comparison OverwriteHistory::compare_with(const c10::Storage& storage, const Ten
       result.difference = snapshot_->measure(now, result.covered);
       tracker.values().budget.charge_pass(claim_, device, 3 * held + (result.covered ? now.numel() : 0));
     }
-    result.state = result.difference ? Result::Measured : Result::Equal;
-    result.repeats = snapshot_->repeats();
-    result.compared = result.repeats * (result.covered ? now.numel() : held);
+    result.state = Result::Compared;
+    result.elements = layout.elements();
+    result.repeats = layout.elements() / std::max<int64_t>(1, now.numel());
+    result.compared = result.covered ? now.numel() : held;
   } catch (const std::exception& error) {
     lose_snapshot(error);
     result.covered = false;
@@ -298,14 +298,8 @@ Past OverwriteHistory::past_of(const std::shared_ptr<OverwriteHistory>& history,
                                bool is_whole) {
   auto put_back = [history](const at::Tensor& copy) {
     std::lock_guard lock(history->mutex_);
-    const auto& snapshot = history->snapshot_;
-    const at::Tensor now = snapshot
-                               ? snapshot->arrange(TensorLayout(*copy.unsafeGetTensorImpl()), copy.storage())
-                               : at::Tensor();
-    if (!now.defined()) {
-      throw std::runtime_error("the snapshot has been lost");
-    }
-    snapshot->put_back(now);
+    const at::Tensor now = history->arrange(TensorLayout(*copy.unsafeGetTensorImpl()), copy.storage());
+    history->snapshot_->put_back(now);
   };
   std::lock_guard lock(history->mutex_);
   return {layout ? *layout : history->subject_.layout, /*needs_strides=*/false, is_whole, put_back};

@@ -80,6 +80,7 @@ class OverwriteHistory {
 
  private:
   Ticket follow(const Overwrite& write);
+  at::Tensor arrange(const TensorLayout& layout, const c10::Storage& storage) const;
   bool copy_missing(const at::Tensor& now, Rows rows);
   void note_selection(const Overwrite& write);
   uint8_t number_of(const Moment& write);
@@ -100,7 +101,7 @@ class OverwriteHistory {
   int bumps_while_stale_ = 0;
   int bumps_from_saved_version_ = 0;
   bool all_seen_ = true;
-  std::vector<std::shared_ptr<Download>> selected_;  // see Comparison
+  std::vector<Pending<bool>> selected_;  // see Comparison
 
   // The values.
   Budget::Claim claim_;

@@ -9,6 +9,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
+#include <mutex>
+
 #include "compat/device.h"
 #include "core/tensor_layout.h"
 #include "core/tracker.h"
@@ -72,6 +74,11 @@ void for_each_slice(const Visit& visit, const at::Tensor& first, const Others&..
   }
 }
 
+// See TensorLayout::arranged_like. Throws where that gives nothing.
+inline at::Tensor arranged(const at::Tensor& tensor, const TensorLayout& pattern) {
+  return TensorLayout(*tensor.unsafeGetTensorImpl()).arranged_like(pattern).value().view(tensor.storage());
+}
+
 // The values as plain contiguous memory.
 inline at::Tensor materialized(const at::Tensor& slice) {
   return slice.resolve_conj().resolve_neg().contiguous();
@@ -96,11 +103,59 @@ class Download {
     return host_.const_data_ptr<T>();
   }
   const at::Tensor& values() const { return arrived_.wait(), host_; }
-  at::ScalarType type() const { return host_.scalar_type(); }
 
  private:
   at::Tensor host_;
   compat::DeviceEvent arrived_;
 };
+
+// An answer that a device may still be computing. Its copies share it, on any thread. An empty one is for a
+// question that was not put: it is ready, and answers T().
+template <typename T>
+class Pending {
+ public:
+  Pending() = default;
+  // `compute` runs once, and waits for no device after `ready` has returned true.
+  Pending(std::function<bool()> ready, std::function<T()> compute)
+      : state_(new State{std::move(ready), std::move(compute)}) {}
+
+  explicit operator bool() const { return state_ != nullptr; }
+  bool ready() const { return !state_ || state_->ready(); }
+  T wait() const {
+    if (state_) {
+      std::call_once(state_->computed, [&] { state_->answer = state_->compute(); });
+    }
+    return state_ ? state_->answer : T();
+  }
+
+ private:
+  struct State {
+    std::function<bool()> ready;
+    std::function<T()> compute;
+    std::once_flag computed = {};
+    T answer = {};
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+template <typename... Answers>
+std::function<bool()> all_ready(const Answers&... answers) {
+  return [=] { return (answers.ready() && ...); };
+}
+
+// What `interpret` makes of a small result once that is on the host. Empty where the result is undefined.
+template <typename T>
+Pending<T> download(const at::Tensor& result, std::function<T(const at::Tensor&)> interpret) {
+  if (!result.defined()) {
+    return {};
+  }
+  const auto sent = std::make_shared<Download>(result);
+  return {[=] { return sent->ready(); }, [=] { return interpret(sent->values()); }};
+}
+
+inline Pending<bool> download_flag(const at::Tensor& flag) {
+  return download<bool>(flag, [](const at::Tensor& value) { return *value.const_data_ptr<bool>(); });
+}
 
 }  // namespace vprof

@@ -17,14 +17,13 @@ void check_against_save(Repair& repair, const SaveExtras& extras, const Save& sa
   const TensorLayout layout(*values.unsafeGetTensorImpl());
   const auto& sample = extras.sample ? extras.sample : extras.repair_sample;
   const Comparison comparison = sample ? sample->compare(layout, values.storage()) : Comparison();
-  if (const auto difference = comparison.difference) {
-    repair.add({unrepaired::kUnseenWrite, values.device(), [=] { return difference->ready(); },
-                [=] { return difference->wait().values.changed != 0; }});
+  if (comparison.difference) {
+    const Pending<bool> changed(all_ready(comparison), [=] { return comparison.has_changed(); });
+    repair.add({unrepaired::kUnseenWrite, values.device(), changed});
   }
-  const at::Tensor hash =
-      extras.fingerprint.defined() ? fingerprint(layout, values.storage(), save.site) : at::Tensor();
-  if (hash.defined()) {
-    repair.add(Doubt::unless_equal(unrepaired::kUnseenWrite, hash, extras.fingerprint));
+  if (const auto differs =
+          differs_from_fingerprint(extras.fingerprint, layout, values.storage(), save.site)) {
+    repair.add({unrepaired::kUnseenWrite, values.device(), differs});
   } else if (comparison.state == Comparison::State::Untouched && !extras.copy_of) {
     repair.unrepaired = unrepaired::kUnchecked;
   }
@@ -101,17 +100,10 @@ Repair hand_over(const Reading& reading, const ThreadState& thread, const at::Te
 
 }  // namespace
 
-Doubt Doubt::unless_equal(const char* reason, const at::Tensor& one, const at::Tensor& other) {
-  const Unobserved unobserved(one.device());
-  compat::use_on_current_stream(other.storage());
-  const auto differs = std::make_shared<Download>(any_differs(one, other));
-  return {reason, one.device(), [=] { return differs->ready(); }, [=] { return *differs->wait<bool>(); }};
-}
-
 void Repair::add(Doubt doubt) {
   if (!doubt.device.is_cpu()) {
     doubts.push_back(std::move(doubt));
-  } else if (unrepaired == nullptr && doubt.holds()) {
+  } else if (unrepaired == nullptr && doubt.holds.wait()) {
     unrepaired = doubt.reason;
   }
 }

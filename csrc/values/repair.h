@@ -91,9 +91,7 @@ struct RepairRecord {
 struct Doubt {
   const char* reason;
   c10::Device device;
-  std::function<bool()> is_answered, holds;
-
-  static Doubt unless_equal(const char* reason, const at::Tensor& one, const at::Tensor& other);
+  Pending<bool> holds;
 };
 
 // What became of one read. It is all empty without the option.

@@ -10,6 +10,40 @@ bool fits(const TensorLayout& layout, const c10::Storage& storage) {
   return storage.data() != nullptr && layout.bytes().end <= static_cast<int64_t>(storage.nbytes());
 }
 
+at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site) try {
+  if (compat::may_be_capturing(storage.device())) {
+    tracker.traces().count(&StatusSlot::unchecked);
+    return {};
+  }
+  const Unobserved unobserved(storage.device());
+  const at::Tensor values = layout.arranged_like(layout)->view(storage);
+  if (!values.defined()) {
+    return {};
+  }
+  const auto options = values.options().dtype(at::kLong);
+  if (values.is_cpu()) {
+    uint64_t hash = 0;
+    auto add = [&](const at::Tensor& slice) {
+      const at::Tensor dense = materialized(slice);
+      hash = mix(hash, std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
+    };
+    for_each_slice(add, values);
+    return at::scalar_tensor(static_cast<int64_t>(hash), options);
+  }
+  at::Tensor hash = at::scalar_tensor(0, options);
+  auto add = [&](const at::Tensor& slice) {
+    const at::Tensor flat = materialized(slice).as_strided({slice.numel()}, {1});
+    const at::Tensor words = flat.view(flat.element_size() % 2 == 0 ? at::kShort : at::kByte);
+    const at::Tensor odd = at::arange(1, 2 * words.numel() + 1, 2, options);
+    hash.mul_(0x100000001B3).add_(odd.mul(odd).mul_(odd).mul_(words).sum());
+  };
+  for_each_slice(add, values);
+  return hash;
+} catch (const UnreadableMemory&) {
+  note_blind_spot(BlindSpot::ForeignMemory, site);
+  return {};
+}
+
 }  // namespace
 
 std::shared_ptr<Sample> Sample::take(const c10::TensorImpl& tensor, const Site* site, int64_t most) {
@@ -86,13 +120,8 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   }
   auto measure = [&](const at::Tensor& before, const at::Tensor&) {
     const at::Tensor now = part.view(storage);
-    if (!device.is_cpu() && use == Use::Sample) {
-      result.difference = std::make_shared<PendingDifference>(readable(now), before);
-      return;
-    }
-    DifferenceSum sum(device, now.scalar_type());
-    sum.add_all(now, before);
-    result.difference = std::make_shared<PendingDifference>(sum);
+    result.difference = !device.is_cpu() && use == Use::Sample ? difference_on_host(readable(now), before)
+                                                               : difference_of(now, before);
   };
   try {
     if (has_same_bytes(part, storage) != true && !read(measure)) {
@@ -103,9 +132,10 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   } catch (const std::exception&) {
     return result;  // out of memory, or a dtype that cannot be compared
   }
-  result.state = result.difference ? Comparison::State::Measured : Comparison::State::Equal;
+  result.state = Comparison::State::Compared;
+  result.elements = layout.elements();
   result.repeats = whole_.elements() / whole_.arranged_like(whole_)->elements();
-  result.compared = result.repeats * part.elements();
+  result.compared = part.elements();
   result.claim = claim_;
   claim_ ? tracker.values().budget.note(*claim_, Budget::Outcome::Read) : void();
   return result;
@@ -128,44 +158,9 @@ bool Sample::differs(const c10::Storage& storage) try {
   if (const auto same = can_read(part_, storage) ? has_same_bytes(part_, storage) : true) {
     return !*same;
   }
-  const Comparison comparison = compare(whole_, storage);
-  return comparison.difference && comparison.difference->wait().values.changed != 0;
+  return compare(whole_, storage).has_changed();
 } catch (const UnreadableMemory&) {
   return false;
-}
-
-at::Tensor fingerprint(const TensorLayout& layout, const c10::Storage& storage, const Site* site) try {
-  if (compat::may_be_capturing(storage.device())) {
-    tracker.traces().count(&StatusSlot::unchecked);
-    return {};
-  }
-  const Unobserved unobserved(storage.device());
-  const at::Tensor values = layout.arranged_like(layout)->view(storage);
-  if (!values.defined()) {
-    return {};
-  }
-  const auto options = values.options().dtype(at::kLong);
-  if (values.is_cpu()) {
-    uint64_t hash = 0;
-    auto add = [&](const at::Tensor& slice) {
-      const at::Tensor dense = materialized(slice);
-      hash = mix(hash, std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
-    };
-    for_each_slice(add, values);
-    return at::scalar_tensor(static_cast<int64_t>(hash), options);
-  }
-  at::Tensor hash = at::scalar_tensor(0, options);
-  auto add = [&](const at::Tensor& slice) {
-    const at::Tensor flat = materialized(slice).as_strided({slice.numel()}, {1});
-    const at::Tensor words = flat.view(flat.element_size() % 2 == 0 ? at::kShort : at::kByte);
-    const at::Tensor odd = at::arange(1, 2 * words.numel() + 1, 2, options);
-    hash.mul_(0x100000001B3).add_(odd.mul(odd).mul_(odd).mul_(words).sum());
-  };
-  for_each_slice(add, values);
-  return hash;
-} catch (const UnreadableMemory&) {
-  note_blind_spot(BlindSpot::ForeignMemory, site);
-  return {};
 }
 
 void add_fingerprint(Save& save, const c10::TensorImpl& tensor) {
@@ -174,6 +169,17 @@ void add_fingerprint(Save& save, const c10::TensorImpl& tensor) {
     extras_of(lock, save).fingerprinted_layout = save.layout().hash();
     extras_of(lock, save).fingerprint = std::move(hash);
   }
+}
+
+Pending<bool> differs_from_fingerprint(const at::Tensor& saved, const TensorLayout& layout,
+                                       const c10::Storage& storage, const Site* site) {
+  const at::Tensor now = saved.defined() ? fingerprint(layout, storage, site) : at::Tensor();
+  if (!now.defined()) {
+    return {};
+  }
+  const Unobserved unobserved(now.device());
+  compat::use_on_current_stream(saved.storage());
+  return download_flag(now.ne(saved));
 }
 
 }  // namespace vprof

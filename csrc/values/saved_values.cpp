@@ -21,8 +21,8 @@ void SavedValues::when_ready(c10::Device device, TraceSteps traces, std::functio
 }
 
 void SavedValues::collect_results(bool wait) {
-  std::list<Pending> items = (Locked(), std::exchange(pending_, {}));
-  std::erase_if(items, [&](Pending& item) {
+  std::list<Waiting> items = (Locked(), std::exchange(pending_, {}));
+  std::erase_if(items, [&](Waiting& item) {
     bool done = true, failed = true;  // one that throws must not cost the others their turn
     shielded([&] {
       done = !compat::may_be_capturing(item.device) && (wait || item.ready());
@@ -43,7 +43,7 @@ void SavedValues::collect_results(bool wait) {
 void SavedValues::give_up_results() {
   // Leaked, because freeing what a stalled device still uses might wait for it.
   const auto* items = new auto((Locked(), std::exchange(pending_, {})));
-  for (const Pending& item : *items) {
+  for (const Waiting& item : *items) {
     note_blind_spot(BlindSpot::CopyBudget, nullptr, item.traces);
   }
 }

@@ -25,8 +25,8 @@ class SavedValues {
 
   // Waiting for a device would stall the step, and behind a collective whose peer has died it would hang. So
   // `conclude` runs once `ready` returns true, when a later pass ends or the recording stops; on the CPU, at
-  // once. `traces` says
-  // who counts it as unchecked if it never does. A conflict gives none: it is recorded already.
+  // once. `traces` says who counts it as unchecked if it never does. A conflict gives none: it is recorded
+  // already.
   void when_ready(c10::Device device, TraceSteps traces, std::function<bool()> ready,
                   std::function<void()> conclude);
   void collect_results(bool wait);
@@ -37,14 +37,14 @@ class SavedValues {
   void after_fork(const Locked& lock);
 
  private:
-  struct Pending {
+  struct Waiting {
     c10::Device device;
     TraceSteps traces;
     std::function<bool()> ready;
     std::function<void()> conclude;
   };
 
-  std::list<Pending> pending_;
+  std::list<Waiting> pending_;
 };
 
 inline bool repairing() {

@@ -25,10 +25,6 @@ at::Tensor selects_any(const Selection& selection, const TensorLayout& target, c
   return part(*saved.arranged_like(saved)).any();
 }
 
-Snapshot::Snapshot(const TensorLayout& saved)
-    : saved_(saved),
-      repeats_(saved.elements() / std::max<int64_t>(1, saved.arranged_like(saved)->elements())) {}
-
 at::Tensor Snapshot::arrange(const TensorLayout& layout, const c10::Storage& storage) const {
   const auto arranged = layout.arranged_like(saved_);
   const bool moved_away = !pieces_.empty() && pieces_.begin()->second.copy->device != storage.device();
@@ -129,14 +125,14 @@ void Snapshot::put_back(const at::Tensor& now) {
   });
 }
 
-std::shared_ptr<PendingDifference> Snapshot::measure(const at::Tensor& now, bool rest_unchanged) {
+Pending<Difference> Snapshot::measure(const at::Tensor& now, bool rest_unchanged) {
   DifferenceSum sum(now.device(), now.scalar_type());
   for_each_part(now, {}, [&](const auto&... parts) { sum.add(parts...); });
   for (const Rows rows : rest_unchanged ? missing({0, now.size(0)}) : std::vector<Rows>()) {
-    for_each_slice([&](const at::Tensor& slice) { sum.add_unchanged(slice); },
+    for_each_slice([&](const at::Tensor& slice) { sum.add_to_norm(slice); },
                    now.slice(0, rows.begin, rows.end));
   }
-  return std::make_shared<PendingDifference>(sum);
+  return sum.result();
 }
 
 }  // namespace vprof

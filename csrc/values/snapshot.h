@@ -27,7 +27,7 @@ at::Tensor selects_any(const Selection& selection, const TensorLayout& target, c
 
 class Snapshot {
  public:
-  explicit Snapshot(const TensorLayout& saved);
+  explicit Snapshot(const TensorLayout& saved) : saved_(saved) {}
 
   // The save's values as they now lie in `storage`, in the form that the methods below take as `now`.
   // Undefined where they cannot be matched with the saved ones.
@@ -37,8 +37,6 @@ class Snapshot {
 
   std::vector<Rows> missing(Rows rows) const;
   int64_t elements_held(Rows rows = {}) const;
-  // How many of the save's elements each one here stands for, where the save is an expanded tensor.
-  int64_t repeats() const { return repeats_; }
 
   // Where the rows have more than `most` elements, it copies a part, and each turn chooses the next one.
   void copy(const at::Tensor& now, Rows rows, int64_t most, const Budget::Claim& claim);
@@ -47,7 +45,7 @@ class Snapshot {
   // Gives each element that a write has changed its old value. `now` must be a copy of our own.
   void put_back(const at::Tensor& now);
   // With `rest_unchanged`, the rows that were not copied count towards the norm of the saved values.
-  std::shared_ptr<PendingDifference> measure(const at::Tensor& now, bool rest_unchanged);
+  Pending<Difference> measure(const at::Tensor& now, bool rest_unchanged);
 
  private:
   struct Piece {
@@ -70,7 +68,6 @@ class Snapshot {
       const std::function<void(const at::Tensor&, const at::Tensor&, const at::Tensor&)>& visit);
 
   const TensorLayout saved_;
-  const int64_t repeats_;
   Pieces pieces_;
 };
 

@@ -3,13 +3,6 @@
 #include "values/saved_values.h"
 
 namespace vprof {
-namespace {
-
-at::Tensor arranged(const at::Tensor& tensor, const TensorLayout& pattern) {
-  return TensorLayout(*tensor.unsafeGetTensorImpl()).arranged_like(pattern)->view(tensor.storage());
-}
-
-}  // namespace
 
 bool Swap::overlaps(const c10::TensorImpl& tensor) const {
   return plain_storage(tensor) == plain_storage(*target_.unsafeGetTensorImpl()) &&
@@ -75,7 +68,7 @@ void Swap::check(Repair& repair) const {
   if (interrupted_ || !layout_.view(target_.storage()).defined()) {
     repair.unrepaired = unrepaired::kInUse;
   } else if (scratch_thread_ == 0) {
-    repair.add(Doubt::unless_equal(unrepaired::kInUse, target_, old_));
+    repair.add({unrepaired::kInUse, target_.device(), any_differs(target_, old_)});
   }
 }
 
