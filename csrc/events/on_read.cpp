@@ -93,7 +93,7 @@ at::Tensor before_read(ThreadState& thread, const SavedVariable& saved, Save* sa
     return repair.values;
   }
   if (!compat::saved_data(saved).defined() && !saved.has_hooks() && thread.node != nullptr) [[unlikely]] {
-    record_freed_save(thread, saved, save);
+    record_freed_graph(thread, &saved, save);
   } else if (save == nullptr && thread.pass != nullptr) {
     note_blind_spot(BlindSpot::SavedBeforeRecording, thread.pass->call.site.get());
   }

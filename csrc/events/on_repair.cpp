@@ -228,7 +228,7 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
     const bool raises = entry.repair.unrepaired && entry.refusal && !refusal;
     refusal = raises ? entry.refusal : refusal;
     release_evidence(*entry.repair.held,
-                     {entry.is_used, entry.repair.unrepaired, raises, entry.repair.doubts});
+                     {entry.is_used, entry.repair.unrepaired, raises, entry.repair.doubt});
   }
   return refusal;
 }

@@ -148,8 +148,9 @@ VPROF_RARE void check_unpacked(ThreadState& thread, const SavedVariable& saved, 
 
 // graph_errors.cpp. The running node has raised.
 VPROF_RARE void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& error);
-// Backward is reading a save that an earlier pass has freed. `save` may be null.
-VPROF_RARE void record_freed_save(ThreadState& thread, const SavedVariable& saved, const Save* save);
+// An earlier pass has freed what the running node needs. `saved` is null where the node has raised without
+// reading a save, and `save` may be null.
+VPROF_RARE void record_freed_graph(ThreadState& thread, const SavedVariable* saved, const Save* save);
 
 // mismatch.cpp. Backward is about to use `result` in place of this save.
 VPROF_RARE void check_recomputed(ThreadState& thread, const SavedVariable& saved,
@@ -170,12 +171,14 @@ void check_for_nan(const std::vector<at::Tensor>& outputs, const std::vector<at:
 inline bool may_have_changed(const Save& save) {
   return save.overwritten.load(std::memory_order_acquire) || save.extras;
 }
+// How the running Function keeps a watched tensor on `ctx`; see KeptOnContext.
+enum class OnContext { No, Tensor, Array };
 // `result` is the tensor that backward would use without a repair. `saved` is null for a watched tensor,
 // whose owner can add what only it knows through `amend`.
 VPROF_RARE void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
                                         const at::Tensor& result,
                                         const std::function<void(Evidence&)>& amend = {},
-                                        const Repair& repair = {});
+                                        const Repair& repair = {}, OnContext on_context = OnContext::No);
 // For a watched tensor that the running Function keeps on `ctx`.
 VPROF_RARE void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute,
                                   bool is_array);

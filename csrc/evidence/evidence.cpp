@@ -53,23 +53,15 @@ bool settle_repair(Evidence& evidence) {
     }
     note_unrepaired(evidence, outcome->unrepaired);
     evidence.raised = outcome->raised;
-    evidence.doubts = outcome->doubts;
+    evidence.doubt = outcome->doubt;
   }
   evidence.held.reset();
-  const std::vector<Doubt> doubts = std::exchange(evidence.doubts, {});
-  auto is_answered = [=] {
-    return std::ranges::all_of(doubts, [](const Doubt& each) { return each.holds.ready(); });
-  };
-  auto conclude = [=](Evidence& answered) {
-    for (const Doubt& doubt : doubts) {
-      note_unrepaired(answered, doubt.holds.wait() ? doubt.reason : nullptr);
-    }
-  };
-  if (is_answered()) {
-    return conclude(evidence), true;
+  const Doubt doubt = std::exchange(evidence.doubt, {});
+  if (doubt.ready()) {
+    return note_unrepaired(evidence, doubt.wait()), true;
   }
-  tracker.values().when_ready(doubts.front().device, evidence.steps, is_answered, [=]() mutable {
-    conclude(evidence);
+  tracker.values().when_ready(*evidence.subject->device, evidence.steps, all_ready(doubt), [=]() mutable {
+    note_unrepaired(evidence, doubt.wait());
     record_evidence(evidence);
   });
   return false;
@@ -177,7 +169,7 @@ void Evidence::set_repair(const Repair& repair) {
   if (repair.values.defined()) {
     repair_bytes = repair.bytes;
     held = repair.held;
-    doubts = repair.doubts;
+    doubt = repair.doubt;
     unrepaired = nullptr;
   } else if (repair.unrepaired != nullptr) {
     unrepaired = repair.unrepaired;
@@ -241,6 +233,13 @@ uint64_t record_evidence(Evidence& evidence) {
     }
   }
   return key;
+}
+
+void withdraw_evidence(const TraceSteps& traces, uint64_t key) {
+  const Locked lock;
+  for (const auto& [trace, step] : traces) {
+    trace->withdraw_evidence(key);
+  }
 }
 
 }  // namespace vprof

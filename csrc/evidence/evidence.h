@@ -18,6 +18,10 @@ struct Evidence {
   // Names the write that is blamed, and those of `writes` that followed it.
   void set_write(const Moment& blamed, const std::vector<Moment>& writes);
   void set_repair(const Repair& repair);
+  // The line that this thread is running, at the time of the read. May take the GIL.
+  Moment present_line() const {
+    return {.site = current_site(this_thread()), .thread = read.thread, .time = read.time};
+  }
 
   // What only some kinds have are facts, under the keys of docs/format.md. A record describes its first
   // occurrence, so two occurrences that differ in a fact get a record each.
@@ -53,7 +57,7 @@ struct Evidence {
   const char* unrepaired = repairing() ? unrepaired::kUnsupported : nullptr;
 
   std::shared_ptr<HeldEvidence> held;
-  std::vector<Doubt> doubts;
+  Doubt doubt;
 
   struct Subject {
     NamedTensorPtr name;
@@ -75,12 +79,18 @@ struct HeldEvidence {
     bool is_used;
     const char* unrepaired;
     bool raised;
-    std::vector<Doubt> doubts;
+    Doubt doubt;
   };
   std::optional<Outcome> outcome;
   std::list<Evidence> waiting;
 };
 void release_evidence(HeldEvidence& held, HeldEvidence::Outcome outcome);
+
+// The moment of the node's first save, which has no site where it has none. Takes the GIL.
+inline Moment first_line_of(Node& node) {
+  const python_calls::Gil gil;
+  return (gil ? first_save_of(node) : std::nullopt).value_or(Moment{});
+}
 
 // Looks up the name of the evidence's tensor. With `search`, and for evidence that is new, it first searches
 // the process for models again. May take the GIL.
@@ -89,6 +99,7 @@ void name_subject(Evidence& evidence, bool search);
 // Writes the evidence to its traces at once, or counts it if they have it already. Returns the key under
 // which they have it. May take the GIL.
 uint64_t record_evidence(Evidence& evidence);
+void withdraw_evidence(const TraceSteps& traces, uint64_t key);
 
 // As docs/format.md has them.
 std::string shape_json(const TensorLayout& layout);

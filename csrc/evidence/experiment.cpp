@@ -46,8 +46,8 @@ at::Tensor dense_part(const at::Tensor& gradient, const at::Tensor& other) {
 }
 
 // Throws where a gradient cannot be compared, or lies on another device than the first.
-Pending<Difference> difference_of(const std::vector<at::Tensor>& results,
-                                  const std::vector<at::Tensor>& reference, c10::Device device) {
+Pending<Difference> compare_results(const std::vector<at::Tensor>& results,
+                                    const std::vector<at::Tensor>& reference, c10::Device device) {
   const bool is_double = std::ranges::any_of(reference, [](const at::Tensor& each) {
     return each.defined() && c10::toRealValueType(each.scalar_type()) == at::kDouble;
   });
@@ -186,7 +186,7 @@ void Experiment::add(Suspicion suspicion) {
 
 at::Tensor Experiment::substitute(const SavedVariable& saved) const {
   if (const auto trial = std::ranges::find(trials_, &saved, &Trial::saved); trial != trials_.end()) {
-    return (*given_)(*trial);
+    return std::ranges::count(*changed_, &saved, &Trial::saved) != 0 ? trial->now : trial->old;
   }
   const auto known = std::ranges::find(unpacked_, &saved, &decltype(unpacked_)::value_type::first);
   const at::Tensor& tensor = known != unpacked_.end() ? known->second : compat::saved_data(saved);
@@ -196,9 +196,9 @@ at::Tensor Experiment::substitute(const SavedVariable& saved) const {
   return tensor;
 }
 
-std::vector<at::Tensor> Experiment::run_with(const Given& given) {
-  const auto restore = c10::make_scope_exit([&] { given_ = nullptr; });
-  given_ = &given;
+std::vector<at::Tensor> Experiment::run_with(std::span<const Trial> changed) {
+  const auto restore = c10::make_scope_exit([&] { changed_.reset(); });
+  changed_ = changed;
   return compat::run_node(*thread_.node, gradients_);
 }
 
@@ -215,20 +215,18 @@ void Experiment::replay() {
       gradient = gradient.add(is_zero.to(gradient.scalar_type()));
     }
   }
-  const Given all_old = [](const Trial& each) -> const at::Tensor& { return each.old; };
-  const std::vector<at::Tensor> reference = run_with(all_old);
-  const auto total = difference_of(run_with([](const Trial& each) -> const at::Tensor& { return each.now; }),
-                                   reference, device);
+  const std::vector<at::Tensor> reference = run_with({});
+  auto effect_of = [&](std::span<const Trial> changed) {
+    return compare_results(run_with(changed), reference, device);
+  };
+  const auto total = effect_of(trials_);
   const bool may_differ = !device.is_cpu() || has_changed(total);
-  const auto noise = may_differ ? difference_of(run_with(all_old), reference, device) : Pending<Difference>();
+  const auto noise = may_differ ? effect_of({}) : Pending<Difference>();
   std::vector<Pending<Difference>> alone;
-  for (size_t index = 0;
-       may_differ && trials_.size() > 1 && trials_.size() <= kMostTrialsApart && index < trials_.size();
-       ++index) {
-    auto only_this = [&](const Trial& each) -> const at::Tensor& {
-      return &each == &trials_[index] ? each.now : each.old;
-    };
-    alone.push_back(difference_of(run_with(only_this), reference, device));
+  if (may_differ && trials_.size() > 1 && trials_.size() <= kMostTrialsApart) {
+    for (const Trial& trial : trials_) {
+      alone.push_back(effect_of({&trial, 1}));
+    }
   }
   const bool is_complete = std::ranges::all_of(trials_, [](const Trial& each) { return each.past.is_whole; });
   for (size_t index = 0; index < trials_.size(); ++index) {
@@ -307,7 +305,7 @@ void Checks::record_change(Evidence& evidence, const Outcome& outcome) {
   if (!outcome.is_complete && evidence.saved.site) {
     tracker.values().audits.ask_for_whole(*evidence.saved.site);
   }
-  std::vector<std::pair<TraceSteps, uint64_t>> withdrawn;
+  std::vector<std::pair<TraceSteps, uint64_t>> settled;
   Locked lock;
   if (subjects_.size() >= kMostSubjects && !subjects_.contains(outcome.subject)) {
     return;
@@ -320,18 +318,14 @@ void Checks::record_change(Evidence& evidence, const Outcome& outcome) {
   } else if (verdict == Verdict::Harmful ||
              (verdict == Verdict::Harmless && subject.verdict != Verdict::Harmful)) {
     subject.verdict = verdict;
-    withdrawn.swap(subject.provisional);
-  }
-  for (const auto& [steps, earlier] : withdrawn) {
-    for (const auto& [trace, step] : steps) {
-      verdict == Verdict::Harmless ? trace->withdraw_evidence(earlier) : void();
-    }
+    settled.swap(subject.provisional);
   }
   lock.unlock();
-  for (const auto& [steps, earlier] : withdrawn) {
-    verdict == Verdict::Harmless
-        ? note_blind_spot(BlindSpot::UndecidedChange, evidence.saved.site.get(), steps, write.get())
-        : void();
+  for (const auto& [steps, earlier] : settled) {
+    if (verdict == Verdict::Harmless) {
+      withdraw_evidence(steps, earlier);
+      note_blind_spot(BlindSpot::UndecidedChange, evidence.saved.site.get(), steps, write.get());
+    }
   }
 }
 

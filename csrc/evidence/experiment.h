@@ -117,18 +117,17 @@ class Experiment {
   void end(const std::vector<at::Tensor>* results);
 
   // During a replay, what the node is given for a save.
-  bool is_replaying() const { return given_ != nullptr; }
+  bool is_replaying() const { return changed_.has_value(); }
   at::Tensor substitute(const SavedVariable& saved) const;
   // Code that we cannot see into has taken the tensor's address.
   void note_address(const at::Tensor& tensor);
 
  private:
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  using Given = std::function<const at::Tensor&(const Trial&)>;
 
   bool hold_inputs();
   void replay();
-  std::vector<at::Tensor> run_with(const Given& given);
+  std::vector<at::Tensor> run_with(std::span<const Trial> changed);
   static std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call);
 
   ThreadState& thread_;
@@ -140,8 +139,8 @@ class Experiment {
   std::vector<at::Tensor> gradients_;
   std::vector<std::pair<const SavedVariable*, at::Tensor>> unpacked_;
   std::vector<Trial> trials_;
-  int64_t bytes_ = 0;  // of the trials' copies
-  const Given* given_ = nullptr;
+  int64_t bytes_ = 0;                              // of the trials' copies
+  std::optional<std::span<const Trial>> changed_;  // in a replay, those that get their new values
   std::vector<ReadWatch> watches_;
   std::optional<at::CallbackHandle> callback_;
 };

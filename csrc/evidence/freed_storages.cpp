@@ -68,12 +68,10 @@ void Checks::conclude_freed_reads(const ThreadState& thread, bool raised_for_it)
     const auto read = each++;
     read->node == thread.node ? own.splice(own.end(), freed_reads_, read) : void();
   }
-  for (const FreedRead& read : own) {
-    for (const auto& [trace, step] : read.evidence.steps) {
-      read.key ? trace->withdraw_evidence(*read.key) : void();
-    }
-  }
   lock.unlock();
+  for (const FreedRead& read : own) {
+    read.key ? withdraw_evidence(read.evidence.steps, *read.key) : void();
+  }
   for (FreedRead& read : own) {
     Evidence& evidence = read.evidence;
     evidence.raised = raised_for_it;

@@ -8,32 +8,12 @@ bool claim_explanation(const ThreadState& thread) {
   return thread.pass == nullptr || !thread.pass->outcome->explained.exchange(true);
 }
 
-void record_freed(Evidence& evidence) {
-  evidence.raised = true;
-  evidence.is_keyed_by_read = true;
-  evidence.add_flag("updated",
-                    evidence.saved.time != 0 && tracker.last_parameter_write > evidence.saved.time);
-  record_evidence(evidence);
-}
-
-void record_freed_node(ThreadState& thread) {
-  Evidence evidence("freed_graph", thread);
-  evidence.set_node(*thread.node, nullptr);
-  if (const auto freed = tracker.saves().freed_nodes.find(*thread.node)) {
-    evidence.saved = freed->saved;
-    evidence.write = {.site = freed->freed_by, .time = freed->freed_at};
-  }
-  record_freed(evidence);
-}
-
 void record_reentrant_checkpoint(ThreadState& thread) {
   Evidence evidence("reentrant_checkpoint", thread);
   evidence.raised = true;
   evidence.set_node(*thread.node, nullptr);
   evidence.write = evidence.read;
-  if (python_calls::Gil gil; gil) {
-    evidence.saved = first_save_of(*thread.node).value_or(Moment{});
-  }
+  evidence.saved = first_line_of(*thread.node);
   record_evidence(evidence);
 }
 
@@ -52,8 +32,8 @@ void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& e
   }
   if (thread.pass->outcome->conflicted) {
     record_waiting_conflicts(thread, task);
-  } else if (says(tracker.checks().phrases.freed_graph) && claim_explanation(thread)) {
-    record_freed_node(thread);
+  } else if (says(tracker.checks().phrases.freed_graph)) {
+    record_freed_graph(thread, nullptr, nullptr);
   } else if (says(tracker.checks().phrases.reentrant_checkpoint) && claim_explanation(thread)) {
     record_reentrant_checkpoint(thread);
   } else if (says(tracker.checks().phrases.ready_twice) && claim_explanation(thread)) {
@@ -61,7 +41,7 @@ void on_node_error(ThreadState& thread, GraphTask& task, const std::exception& e
   }
 }
 
-void record_freed_save(ThreadState& thread, const SavedVariable& saved, const Save* save) {
+void record_freed_graph(ThreadState& thread, const SavedVariable* saved, const Save* save) {
   if (!claim_explanation(thread)) {
     return;
   }
@@ -69,9 +49,16 @@ void record_freed_save(ThreadState& thread, const SavedVariable& saved, const Sa
   if (save != nullptr) {
     evidence.set_tensor(save, {});
     evidence.write = save->freeing();
+  } else if (const auto freed = saved ? std::nullopt : tracker.saves().freed_nodes.find(*thread.node)) {
+    evidence.saved = freed->saved;
+    evidence.write = {.site = freed->freed_by, .time = freed->freed_at};
   }
-  evidence.set_node(*thread.node, &saved);
-  record_freed(evidence);
+  evidence.set_node(*thread.node, saved);
+  evidence.raised = true;
+  evidence.is_keyed_by_read = true;
+  evidence.add_flag("updated",
+                    evidence.saved.time != 0 && tracker.last_parameter_write > evidence.saved.time);
+  record_evidence(evidence);
 }
 
 }  // namespace vprof

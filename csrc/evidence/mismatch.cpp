@@ -45,10 +45,9 @@ bool took_other_path(const CheckpointedSave& save) {
   auto is_torchs = [](const auto& frame) { return (frame->flags & kInTorch) != 0; };
   const auto line = std::find_if_not(first->frames.rbegin(), first->frames.rend(), is_torchs);
   // Where the function is a layer of torch's, the user's innermost line is the call of the checkpoint.
-  const bool is_inside = std::any_of(line, first->frames.rend(),
-                                     [](const auto& frame) { return (frame->flags & kInCheckpoint) != 0; }) &&
-                         std::none_of(first->frames.rbegin(), line,
-                                      [](const auto& frame) { return (frame->flags & kInCheckpoint) != 0; });
+  auto is_checkpoints = [](const auto& frame) { return (frame->flags & kInCheckpoint) != 0; };
+  const bool is_inside = std::any_of(line, first->frames.rend(), is_checkpoints) &&
+                         std::none_of(first->frames.rbegin(), line, is_checkpoints);
   return is_inside &&
          std::ranges::none_of(second->frames, [&](const auto& frame) { return frame->key == (*line)->key; });
 }
@@ -57,10 +56,11 @@ struct Match {
   enum { Same, Unclear, Differs } result = Same;
   const char* what = nullptr;
   Values values = {};
+  bool is_rounding = false;
 };
 
-// Waits for the device. `after_rounding` is carried from each save to the next.
-Match compare_runs(const CheckpointedSave& save, bool& after_rounding) {
+// Waits for the device. `after_rounding` says that an earlier save has differed by rounding.
+Match compare_runs(const CheckpointedSave& save, bool after_rounding = false) {
   const Comparison& comparison = save.recomputed->comparison;
   if (has_other_shape(save)) {
     return {Match::Differs, "shape"};
@@ -94,12 +94,12 @@ Match compare_runs(const CheckpointedSave& save, bool& after_rounding) {
     if (size > (after_rounding ? kAfterRounding : is_exact ? flipped : save.checkpoint->rounding)) {
       return {Match::Differs, "values", values};
     }
-    after_rounding = true;
   }
   if (took_other_path(save)) {
     tracker.checks().note_harmless_path(path_key(save));
   }
-  return {values.state == ValuesState::Changed ? Match::Unclear : Match::Same};
+  return values.state == ValuesState::Changed ? Match{.result = Match::Unclear, .is_rounding = true}
+                                              : Match{};
 }
 
 // Needs the checkpoint's mutex.
@@ -131,6 +131,7 @@ Match compare_up_to(std::span<const std::shared_ptr<CheckpointedSave>> saves, co
         describe(evidence, *save, match);
         evidence.add_flag("unexplained", !after_change);
       }
+      after_rounding |= match.is_rounding;
       after_change |= save->is_overwritten;
       if (save.get() == last) {
         break;
@@ -147,8 +148,7 @@ void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const
   std::vector<std::shared_ptr<CheckpointedSave>> saves;
   std::unique_lock lock(checkpoint.mutex);
   // Most are the same, and need no look at the saves before them.
-  if (bool after_rounding = false;
-      !save.recomputed || compare_runs(save, after_rounding).result == Match::Same) {
+  if (!save.recomputed || compare_runs(save).result == Match::Same) {
     return;
   }
   lock.unlock();
@@ -199,8 +199,7 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
   const Comparison comparison = save->recomputed->comparison;
   const c10::Device device = save->checkpoint->device;
   const bool is_at_hand = values.is_cpu() || !comparison.difference;
-  bool after_rounding = false;
-  const Match match = is_at_hand ? compare_runs(*save, after_rounding) : Match{Match::Unclear};
+  const Match match = is_at_hand ? compare_runs(*save) : Match{Match::Unclear};
   if (match.result == Match::Same) {
     return;
   }
@@ -260,8 +259,7 @@ void check_recomputed_output(ThreadState& thread,
     const auto checkpoint = std::make_shared<Checkpoint>();
     checkpoint->rounding = output->checkpoint->rounding;
     const auto candidate = add_to_checkpoint(checkpoint, output->saved, {}, output->sample, true);
-    std::tie(candidate->layout, candidate->storage, candidate->name) =
-        std::tie(output->layout, output->storage, output->name);
+    static_cast<SaveOfRun&>(*candidate) = *output;
     Recomputation(thread, checkpoint).add(recomputed, nullptr);
     // With another shape, the gradient is a slice of the one that came, and the Function recomputes in
     // chunks.
@@ -271,12 +269,10 @@ void check_recomputed_output(ThreadState& thread,
   auto judge = [=, site = outputs.front()->saved.site]() mutable {
     bool is_unclear = false;
     for (const auto& candidate : candidates) {
-      bool after_rounding = false;
-      const Match match = compare_runs(*candidate, after_rounding);
-      if (match.result == Match::Same || after_rounding) {
-        function && candidate->recomputed->comparison.state != Comparison::State::Untouched
-            ? void(function->function.repeats_forward = true)
-            : void();
+      const Match match = compare_runs(*candidate);
+      const bool was_compared = candidate->recomputed->comparison.state != Comparison::State::Untouched;
+      if (function && was_compared && (match.result == Match::Same || match.is_rounding)) {
+        function->function.repeats_forward = true;
       }
       if (match.result == Match::Same) {
         return;
@@ -308,30 +304,25 @@ void explain_failed_recomputation(ThreadState& thread, Checkpoint& checkpoint, s
   std::unique_lock lock(checkpoint.mutex);
   // Any other error may have a cause of its own, such as a lack of memory. Then only a change of shape is
   // reported, which PyTorch would have refused next.
-  for (size_t index = 0; index < saves.size() && !evidence.facts.contains("differs"); ++index) {
-    if (const auto& save = saves[index]; save && save->recomputed && has_other_shape(*save)) {
-      describe(evidence, *save, {Match::Differs, "shape"});
+  const auto reshaped = std::ranges::find_if(
+      saves, [](const auto& save) { return save && save->recomputed && has_other_shape(*save); });
+  // Where one run saves more than the other, the first save that is out of step shows where they part.
+  const CheckpointedSave* parting = nullptr;
+  for (const auto& save : saves) {
+    parting = save ? save.get() : parting;
+    if (save && (!save->recomputed || took_other_path(*save))) {
+      break;
     }
   }
-  if (refused && !evidence.facts.contains("differs") && recomputed_saves != saves.size()) {
-    // Where one run saves more than the other, the first save that is out of step shows where they part.
-    std::shared_ptr<CheckpointedSave> parting;
-    for (size_t index = 0; index < saves.size(); ++index) {
-      if (const auto& save = saves[index]) {
-        parting = save;
-        if (!save->recomputed || took_other_path(*save)) {
-          break;
-        }
-      }
-    }
-    if (parting) {
-      describe(evidence, *parting, {Match::Differs, "count"});
-    }
+  if (reshaped != saves.end()) {
+    describe(evidence, **reshaped, {Match::Differs, "shape"});
+  } else if (refused && parting && recomputed_saves != saves.size()) {
+    describe(evidence, *parting, {Match::Differs, "count"});
+  } else {
+    return;
   }
   lock.unlock();
-  if (evidence.facts.contains("differs")) {
-    record_evidence(evidence);
-  }
+  record_evidence(evidence);
 }
 
 }  // namespace vprof

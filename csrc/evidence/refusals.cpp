@@ -37,15 +37,16 @@ const char* reason_of(torch::autograd::CreationMeta creation) {
   }
 }
 
-// The present line, as the write of a forbidden_write.
-Evidence forbidden_write(std::string_view reason, const c10::TensorImpl& tensor) {
-  ThreadState& thread = this_thread();
-  Evidence evidence("forbidden_write", thread);
+// The evidence so far, and the line that has been refused. The caller says which part that line plays.
+std::pair<Evidence, Moment> begin_refusal(const char* kind, std::string_view reason,
+                                          const c10::TensorImpl& tensor) {
+  Evidence evidence(kind, this_thread());
+  evidence.raised = true;
   evidence.add_text("refused", reason);
-  evidence.write = {.site = current_site(thread), .thread = thread.number, .time = evidence.read.time};
   evidence.set_tensor(nullptr, compat::borrow(tensor));
-  tracker.origins().graphs.add_line_of_write(evidence.write, tensor, /*by_version=*/true);
-  return evidence;
+  Moment line = evidence.present_line();
+  tracker.origins().graphs.add_line_of_write(line, tensor, /*by_version=*/true);
+  return {evidence, line};
 }
 
 void set_origin(Evidence& evidence, const Origin& origin) {
@@ -93,10 +94,8 @@ const at::Tensor* overlapping_input(const at::Tensor& target, const std::vector<
 void Checks::hold_refusal(Evidence given, const Moment& refused, const std::string& phrase) {
   std::list<Refusal> held;
   Refusal& refusal = held.emplace_back(Refusal{std::move(given), phrase, lines_of_stack(this_thread())});
-  Evidence& evidence = refusal.evidence;
-  evidence.raised = true;
-  name_subject(evidence, /*search=*/false);
-  note_blind_spot(BlindSpot::CaughtError, refused.site.get(), evidence.steps);
+  name_subject(refusal.evidence, /*search=*/false);
+  note_blind_spot(BlindSpot::CaughtError, refused.site.get(), refusal.evidence.steps);
   const Locked lock;
   refusals_.splice(refusals_.begin(), held);
   const auto same =
@@ -108,10 +107,11 @@ void Checks::hold_refusal(Evidence given, const Moment& refused, const std::stri
 
 void Checks::on_refused_leaf(const c10::TensorImpl& leaf, std::string_view message) {
   if (may_explain()) {
-    Evidence evidence =
-        forbidden_write(message.starts_with(phrases.view_of_leaf) ? "view_of_leaf" : "leaf", leaf);
+    auto [evidence, line] = begin_refusal(
+        "forbidden_write", message.starts_with(phrases.view_of_leaf) ? "view_of_leaf" : "leaf", leaf);
+    evidence.write = line;
     set_origin(evidence, tracker.origins().protected_tensors.origin_of_leaf(leaf));
-    hold_refusal(evidence, evidence.write, phrases.leaf);
+    hold_refusal(evidence, line, phrases.leaf);
   }
 }
 
@@ -120,15 +120,12 @@ void Checks::on_refused_view(const compat::ViewMeta& view, bool through_base) {
     return;
   }
   const c10::TensorImpl& base = *view.get_backward_view().base_.unsafeGetTensorImpl();
-  Evidence evidence = forbidden_write(reason_of(view.get_creation_meta()), base);
-  const Moment refused = evidence.write;
-  set_origin(evidence, tracker.origins().protected_tensors.origin_of_view(
-                           view, through_base ? nullptr : refused.site.get()));
-  if (through_base) {
-    evidence.write = tracker.origins().last_writes.last_bump(base);
-    evidence.add_moment("use", refused);
-  }
-  hold_refusal(evidence, refused, through_base ? phrases.modified_view : phrases.protected_view);
+  auto [evidence, line] = begin_refusal("forbidden_write", reason_of(view.get_creation_meta()), base);
+  evidence.write = through_base ? tracker.origins().last_writes.last_bump(base) : line;
+  const Site* writing = through_base ? nullptr : line.site.get();
+  set_origin(evidence, tracker.origins().protected_tensors.origin_of_view(view, writing));
+  through_base ? evidence.add_moment("use", line) : void();
+  hold_refusal(evidence, line, through_base ? phrases.modified_view : phrases.protected_view);
 }
 
 void Checks::on_refused_inference(const at::Tensor& tensor, const std::exception& error) {
@@ -136,13 +133,12 @@ void Checks::on_refused_inference(const at::Tensor& tensor, const std::exception
   if (reason == nullptr || !may_explain()) {
     return;
   }
-  Evidence evidence = forbidden_write(reason->first, *tensor.unsafeGetTensorImpl());
+  auto [evidence, line] = begin_refusal("inference_tensor", reason->first, *tensor.unsafeGetTensorImpl());
   const auto parts = plain_parts(tensor);
-  evidence.kind = "inference_tensor";
-  evidence.saved = evidence.write;
+  evidence.saved = line;
   evidence.write =
       tracker.origins().inference.entry_of(*(parts.empty() ? tensor : parts.front()).unsafeGetTensorImpl());
-  hold_refusal(evidence, evidence.saved, reason->second);
+  hold_refusal(evidence, line, reason->second);
 }
 
 void Checks::on_refused_operator(Op& op, const std::vector<at::Tensor>& targets,
@@ -162,7 +158,8 @@ void Checks::on_refused_operator(Op& op, const std::vector<at::Tensor>& targets,
   const bool is_known = target != targets.end() || targets.size() == 1;
   target = target != targets.end() ? target : targets.begin();
   const c10::TensorImpl& tensor = *target->unsafeGetTensorImpl();
-  Evidence evidence = forbidden_write(reason->first, tensor);
+  auto [evidence, line] = begin_refusal("forbidden_write", reason->first, tensor);
+  evidence.write = line;
   evidence.write.op = &op;
   if (!is_known) {
     evidence.subject.reset();
@@ -175,7 +172,7 @@ void Checks::on_refused_operator(Op& op, const std::vector<at::Tensor>& targets,
   if (is_known && is_own && compat::was_told_to_require_grad(tensor)) {
     set_origin(evidence, tracker.origins().protected_tensors.origin_of_leaf(tensor));
   }
-  hold_refusal(evidence, evidence.write, reason->second);
+  hold_refusal(evidence, line, reason->second);
 }
 
 // Code that runs while an error is on its way may meet refusals of its own, and catch them.

@@ -214,26 +214,18 @@ void SharedGradients::check(Watched& watched, bool results_are_out) {
   }
   auto amend = [&, &waiting = waiting](Evidence& evidence) {
     evidence.kind = "shared_gradient";
-    evidence.saved = {};
-    evidence.node.reset();
+    Node* source = watched.is_lent
+                       ? thread_.node
+                       : compat::common_source(task_, waiting.receiver.get(), waiting.input, *thread_.node);
+    evidence.node = source ? std::optional(source->name()) : std::nullopt;
     evidence.needed.clear();
     if (watched.is_lent) {
       evidence.add_flag("lent");
-      evidence.node = thread_.node->name();
       evidence.set_tensor(nullptr, compat::accumulated_leaf(*waiting.receiver));
-      evidence.subject->name.reset();
-      python_calls::Gil gil;
-      evidence.saved = (gil ? first_save_of(*thread_.node) : std::nullopt).value_or(Moment{});
-      return;
-    }
-    if (waiting.receiver) {
+    } else if (waiting.receiver) {
       evidence.add_text("holder", waiting.receiver->name());
     }
-    if (Node* source = compat::common_source(task_, waiting.receiver.get(), waiting.input, *thread_.node)) {
-      evidence.node = source->name();
-      python_calls::Gil gil;
-      evidence.saved = (gil ? first_save_of(*source) : std::nullopt).value_or(Moment{});
-    }
+    evidence.saved = source ? first_line_of(*source) : Moment{};
   };
   check_for_silent_change(thread_, nullptr, *save, values, amend);
   if (history && history->has_running_writer() && !compat::is_tracing()) {

@@ -111,11 +111,6 @@ void blame(Evidence& evidence, const Suspect& suspect, const Change& change) {
   }
 }
 
-bool is_inside_function(const Site* site) {
-  return site &&
-         std::ranges::any_of(site->frames, [](const auto& frame) { return frame->flags & kAppliesFunction; });
-}
-
 // Tells the budget what its copies were good for.
 void report_to_budget(const Suspect& suspect, bool is_harmless) {
   for (const Comparison* each : {&suspect.comparison, &suspect.sample}) {
@@ -150,9 +145,9 @@ void judge(Evidence& evidence, const Suspect& suspect, Outcome outcome) {
   const bool is_unfollowed = !write.site && evidence.facts.contains("followed") && !operators.empty();
   const bool is_from_backward =
       is_unfollowed ? std::ranges::all_of(operators, &Moment::in_backward) : write.in_backward;
-  const bool is_unseen =
-      (!write.site && !is_unfollowed) ||
-      (evidence.facts.contains("traced") && (write.in_backward || is_inside_function(write.site.get())));
+  const bool is_unseen = (!write.site && !is_unfollowed) ||
+                         (evidence.facts.contains("traced") &&
+                          (write.in_backward || passes_through(write.site.get(), kAppliesFunction)));
   const bool is_passed_on =
       is_from_backward && !(evidence.subject->name && evidence.subject->name->parameter);
   if (change && suspect.is_on_context && !is_harmless && (is_unseen || is_passed_on)) {
@@ -191,9 +186,11 @@ Past compare_snapshot(Suspect& suspect, const std::shared_ptr<OverwriteHistory>&
   return comparison.difference ? OverwriteHistory::past_of(history, where, comparison.covered) : Past();
 }
 
-void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save, const at::Tensor& result,
-                     const std::function<void(Evidence&)>& amend, const Repair& repair,
-                     std::optional<bool> is_array_on_context) {
+}  // namespace
+
+void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
+                             const at::Tensor& result, const std::function<void(Evidence&)>& amend,
+                             const Repair& repair, OnContext on_context) {
   const c10::StorageImpl* storage = result.defined() ? plain_storage(*result.unsafeGetTensorImpl()) : nullptr;
   const uint32_t pass = thread.pass ? thread.pass->id : 0;
   Locked lock;
@@ -223,7 +220,7 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   suspect.refill = extras.refill;
   suspect.tolerance = displaced && !update && !(save.name && save.name->parameter) ? kErrorOfInverse : 0;
   suspect.can_be_watched = suspect.site && same_storage && !displaced;
-  suspect.is_on_context = is_array_on_context.has_value();
+  suspect.is_on_context = on_context != OnContext::No;
   suspect.is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
   Past past = history ? compare_snapshot(suspect, history, result, in_place,
                                          !save.hooked && !extras.watch_history, replayed, pass)
@@ -267,12 +264,11 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
   // Where the answer is at hand and says that all is well, the evidence need not even be gathered.
   const c10::Device device = result.device();
   const bool is_certain = device.is_cpu() && suspect.has_changed();
+  const bool is_watched = thread.experiment && thread.experiment->watches();
   // A node cannot be given a part of a wrapper in its place.
-  const bool is_whole_save =
-      saved && (!save.is_watched_tensor || (thread.experiment && thread.experiment->watches()));
+  const bool is_whole_save = saved && (!save.is_watched_tensor || is_watched);
   const bool has_experiment = (is_whole_save || suspect.is_on_context) && !repair.held;
-  const bool may_be_unread =
-      suspect.is_unchecked() && has_experiment && thread.experiment && thread.experiment->watches();
+  const bool may_be_unread = suspect.is_unchecked() && has_experiment && is_watched;
   if ((device.is_cpu() || !suspect.waits()) && !is_certain && !may_be_unread) {
     conclude(suspect, tracker.traces().current_steps(thread));
     return report_to_budget(suspect, false);
@@ -308,19 +304,11 @@ void check_values_of(ThreadState& thread, const SavedVariable* saved, Save& save
     };
     past = {TensorLayout(*result.unsafeGetTensorImpl()), false, true, put_back};
   }
-  if (!has_experiment || (repair.values.defined() && thread.experiment && thread.experiment->watches())) {
+  if (!has_experiment || (repair.values.defined() && is_watched)) {
     return conclude({});
   }
-  investigate(thread, {saved, result, save.site, past, is_certain, is_likely,
-                       is_array_on_context.value_or(false), conclude});
-}
-
-}  // namespace
-
-void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Save& save,
-                             const at::Tensor& result, const std::function<void(Evidence&)>& amend,
-                             const Repair& repair) {
-  check_values_of(thread, saved, save, result, amend, repair, std::nullopt);
+  investigate(thread, {saved, result, save.site, past, is_certain, is_likely, on_context == OnContext::Array,
+                       conclude});
 }
 
 void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute, bool is_array) {
@@ -331,7 +319,8 @@ void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attri
     evidence.add_text("attribute", attribute);
   };
   if (const at::Tensor values = storage ? layout.view(storage) : at::Tensor(); values.defined()) {
-    check_values_of(thread, nullptr, save, values, amend, {}, is_array);
+    check_for_silent_change(thread, nullptr, save, values, amend, {},
+                            is_array ? OnContext::Array : OnContext::Tensor);
   }
 }
 

@@ -58,7 +58,7 @@ void check_cached_cast(const at::Tensor& whole_weight, const at::Tensor& whole_c
     return is_new ? writes.forget(storage) : void();
   }
   Evidence evidence("stale_cast", thread);
-  evidence.saved = {.site = current_site(thread), .thread = thread.number, .time = evidence.read.time};
+  evidence.saved = evidence.present_line();
   evidence.write = *write;
   evidence.set_tensor(nullptr, whole_weight);
   Budget& budget = tracker.values().budget;

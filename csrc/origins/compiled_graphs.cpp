@@ -1,3 +1,4 @@
+#include <pybind11/stl.h>
 
 #include "compat/frame_variables.h"
 #include "origins/origins.h"
@@ -26,17 +27,9 @@ SitePtr site_with(const Site& outer, const py::object& answer) {
   if (answer.is_none()) {
     return {};
   }
-  const auto [frames, module] = answer.cast<std::pair<py::list, py::object>>();
-  std::vector<std::string> described;
-  for (const py::handle frame : frames) {
-    described.push_back(frame.cast<std::string>());
-  }
-  std::optional<ModuleLabel> label = outer.module;
-  if (!module.is_none()) {
-    auto [name, type] = module.cast<std::pair<std::string, std::string>>();
-    label = ModuleLabel{std::move(name), std::move(type)};
-  }
-  return extend_site(outer, described, std::move(label));
+  using Names = std::pair<std::string, std::string>;
+  const auto [frames, module] = answer.cast<std::pair<std::vector<std::string>, std::optional<Names>>>();
+  return extend_site(outer, frames, module ? ModuleLabel{module->first, module->second} : outer.module);
 }
 
 void replace_site(Moment& moment, SitePtr inner) {
@@ -115,18 +108,18 @@ HiddenWrites CompiledGraphs::hidden_writes_of(const Site* site) {
   if (!any_hidden_writes_ || !in_compiled_graph(site)) {
     return {};
   }
-  python_calls::Gil gil;
-  const auto known = gil ? calls_.find(site) : calls_.end();
-  return known == calls_.end() ? HiddenWrites() : known->second.hidden;
+  const python_calls::Gil gil;
+  const GraphCall* graph = call_at(gil, site);
+  return graph ? graph->hidden : HiddenWrites();
 }
 
 bool CompiledGraphs::is_running_input(const Site* site, int64_t position, const c10::TensorImpl& tensor) {
-  python_calls::Gil gil;
-  const auto known = gil ? calls_.find(site) : calls_.end();
-  if (known == calls_.end()) {
+  const python_calls::Gil gil;
+  const GraphCall* graph = call_at(gil, site);
+  if (graph == nullptr) {
     return false;
   }
-  const py::tuple inputs = running_inputs(known->second);
+  const py::tuple inputs = running_inputs(*graph);
   const bool exists = position >= 0 && std::cmp_less(position, inputs.size());
   const at::Tensor* input = exists ? compat::tensor_of(inputs[position].ptr()) : nullptr;
   return input != nullptr && input->unsafeGetTensorImpl() == &tensor;
@@ -141,11 +134,10 @@ void CompiledGraphs::add_line_of_save(Moment& moment, Node& node, const SavedVar
     return;
   }
   const py::object object = compat::python_object_of(compat::unwrapped(node));
-  const auto known = calls_.find(moment.site.get());
-  if (known != calls_.end()) {
+  if (GraphCall* graph = call_at(gil, moment.site.get())) {
     if (const auto index = compat::index_of_save(node, saved)) {
-      replace_site(moment, ask_once(known->second, *moment.site, *index, "line_of_save",
-                                    py::make_tuple(object, *index)));
+      replace_site(moment,
+                   ask_once(*graph, *moment.site, *index, "line_of_save", py::make_tuple(object, *index)));
     }
   } else if (compat::is_tracing()) {
     replace_site(moment,
@@ -158,20 +150,16 @@ void CompiledGraphs::add_line_of_write(Moment& write, const c10::TensorImpl& ten
     return;
   }
   python_calls::Gil gil;
-  if (!gil) {
-    return;
-  }
-  const auto known = calls_.find(write.site.get());
-  if (known != calls_.end()) {
-    const py::tuple inputs = running_inputs(known->second);
-    const py::list positions = positions_of(tensor, inputs, known->second.last_written);
+  if (GraphCall* graph = call_at(gil, write.site.get())) {
+    const py::tuple inputs = running_inputs(*graph);
+    const py::list positions = positions_of(tensor, inputs, graph->last_written);
     uint64_t key = mix(by_version, std::string_view("write"));
     for (const py::handle position : positions) {
       key = mix(key, position.cast<uint64_t>());
     }
-    replace_site(write, ask_once(known->second, *write.site, key, "line_of_write",
+    replace_site(write, ask_once(*graph, *write.site, key, "line_of_write",
                                  py::make_tuple(positions, inputs.size(), by_version)));
-  } else if (compat::is_tracing()) {
+  } else if (gil && compat::is_tracing()) {
     const py::tuple arguments =
         py::make_tuple(stack_with_variables(top_frame(this_thread())), module_name(*write.site));
     replace_site(write, site_with(*write.site, python_calls::call("line_of_traced_write", arguments)));

@@ -49,6 +49,12 @@ class CompiledGraphs {
   VPROF_RARE void add_line_of_write(Moment& write, const c10::TensorImpl& tensor, bool by_version);
 
  private:
+  // Null where the site runs no graph that is known, and without the GIL.
+  GraphCall* call_at(const python_calls::Gil& gil, const Site* site) {
+    const auto known = gil ? calls_.find(site) : calls_.end();
+    return known != calls_.end() ? &known->second : nullptr;
+  }
+
   // Under the GIL. An entry stays where it is for as long as its site lives.
   Swept<std::unordered_map<const Site*, GraphCall>> calls_;
   std::atomic<bool> any_hidden_writes_{false};

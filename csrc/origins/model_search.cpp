@@ -78,20 +78,25 @@ void ModelSearch::collect_from_heap(py::list modules, py::list parameters) const
   }
 }
 
-void ModelSearch::search_heap(SearchBudget& budget, std::span<PyObject* const> running) {
-  if (!budget.allows()) {
-    return;
-  }
+bool ModelSearch::search(SearchBudget& budget, std::span<PyObject* const> running, bool in_heap,
+                         bool replace) {
   const uint64_t began = now_ns();
+  if (budget.used >= budget.free_searches && began < budget.next_at) {
+    return false;
+  }
   py::list modules, parameters;
   for (PyObject* module : running) {
     modules.append(module);  // gc.freeze() hides objects from the search
   }
-  // Even this call may run Python code: the process's audit hooks.
-  python_calls::call(py::cpp_function([this](py::list one, py::list two) { collect_from_heap(one, two); }),
-                     py::make_tuple(modules, parameters));
-  adopt_names(modules, parameters, true);
-  budget.spend_since(began);
+  if (in_heap) {
+    // Even this call may run Python code: the process's audit hooks.
+    python_calls::call(py::cpp_function([this](py::list one, py::list two) { collect_from_heap(one, two); }),
+                       py::make_tuple(modules, parameters));
+  }
+  adopt_names(modules, parameters, replace);
+  ++budget.used;
+  budget.next_at = now_ns() + (now_ns() - began) * budget.rest_factor;
+  return true;
 }
 
 std::optional<ModuleLabel> ModelSearch::label_innermost(std::span<PyObject* const> running) {
@@ -102,17 +107,10 @@ std::optional<ModuleLabel> ModelSearch::label_innermost(std::span<PyObject* cons
   const auto outermost = running.empty() ? nullptr : info_of(running.front());
   const bool doubtful = outermost && !std::exchange(outermost->has_run, true) && outermost->label &&
                         outermost->label->name.empty() && compat::has_members(running.front());
-  if ((is_new || doubtful) && for_sites_.allows()) {
-    search_heap(for_sites_, running);
-  } else if ((is_new || doubtful) && for_running_models_.allows()) {
-    const uint64_t began = now_ns();
-    py::list modules;
-    for (PyObject* module : running) {
-      modules.append(module);
-    }
-    adopt_names(modules, py::list(), doubtful);
-    for_running_models_.spend_since(began);
-  } else if (is_new) {
+  const bool has_searched =
+      (is_new || doubtful) && (search(for_sites_, running) ||
+                               search(for_running_models_, running, /*in_heap=*/false, /*replace=*/doubtful));
+  if (is_new && !has_searched) {
     std::ranges::for_each(running, label_tree);
   }
   for (auto module = running.rbegin(); module != running.rend(); ++module) {

@@ -83,9 +83,9 @@ class ModelSearch {
 
   // For parameters that no running module has led to: a program may call none, and a reentrant checkpoint's
   // modules save nothing in forward.
-  void search_for_parameters() { search_heap(for_parameters_, {}); }
+  void search_for_parameters() { search(for_parameters_); }
   // Searches again, so that a finding has today's names.
-  void search_for_finding() { search_heap(for_findings_, {}); }
+  void search_for_finding() { search(for_findings_); }
   // The label of the innermost of the running modules, which are given outermost first.
   std::optional<ModuleLabel> label_innermost(std::span<PyObject* const> running);
 
@@ -96,15 +96,11 @@ class ModelSearch {
     uint64_t rest_factor;
     int used = 0;
     uint64_t next_at = 0;
-
-    bool allows() const { return used < free_searches || now_ns() >= next_at; }
-    void spend_since(uint64_t began) {
-      ++used;
-      next_at = now_ns() + (now_ns() - began) * rest_factor;
-    }
   };
 
-  void search_heap(SearchBudget& budget, std::span<PyObject* const> running);
+  // Names the running modules, and with `in_heap` all others. Returns false where the budget refuses.
+  bool search(SearchBudget& budget, std::span<PyObject* const> running = {}, bool in_heap = true,
+              bool replace = true);
   void collect_from_heap(py::list modules, py::list parameters) const;
 
   PyTypeObject* module_class_ = nullptr;

@@ -1,3 +1,5 @@
+#include <pybind11/stl.h>
+
 #include "origins/origins.h"
 
 namespace vprof {
@@ -33,12 +35,9 @@ void add_parts(const at::Tensor& tensor, int depth, c10::SmallVector<at::Tensor,
   }
   const auto info = tracker.origins().objects.info_of(reinterpret_cast<PyObject*>(Py_TYPE(wrapper.ptr())));
   if (!info->inner_tensors) {
-    std::vector<std::string> names;
-    const py::tuple found = python_calls::call("name_inner_tensors", py::make_tuple(wrapper));
-    info->has_other_tensors = !found[1].cast<bool>();
-    for (py::handle name : found[0]) {
-      names.push_back(name.cast<std::string>());
-    }
+    auto [names, are_all] = python_calls::call("name_inner_tensors", py::make_tuple(wrapper))
+                                .cast<std::pair<std::vector<std::string>, bool>>();
+    info->has_other_tensors = !are_all;
     if (!info->inner_tensors) {  // another thread may have been here meanwhile
       info->inner_tensors = std::move(names);
     }

@@ -69,6 +69,11 @@ class CurrentStack {
 
 SitePtr current_site(ThreadState& thread);
 
+// Whether any frame of the site, which may be null, has this flag.
+inline bool passes_through(const Site* site, uint16_t flag) {
+  return site && std::ranges::any_of(site->frames, [&](const auto& frame) { return frame->flags & flag; });
+}
+
 // A copy of a site with more frames, given as their JSON, and another module. It cannot be held, only owned.
 SitePtr extend_site(const Site& outer, const std::vector<std::string>& frames,
                     std::optional<ModuleLabel> module);

@@ -48,11 +48,6 @@ bool is_for_recomputation(const Save& save) {
   return save.is_parameter_watch || (save.extras && save.extras->checkpointed);
 }
 
-bool runs_in_checkpoint(const Site* site) {
-  return site &&
-         std::ranges::any_of(site->frames, [](const auto& frame) { return frame->flags & kInCheckpoint; });
-}
-
 }  // namespace
 
 void Backup::fill(const c10::Storage& storage, const at::Tensor& sparse) {
@@ -147,7 +142,7 @@ const char* Backups::reason_for(const Locked& lock, const Save& save, const Repa
     return unrepaired::kOpaqueTensor;
   }
   // A recomputation makes its activations anew, and repeats the writes that are part of its function.
-  if (is_for_recomputation(save) && (is_activation_ || runs_in_checkpoint(write_.site.get()))) {
+  if (is_for_recomputation(save) && (is_activation_ || passes_through(write_.site.get(), kInCheckpoint))) {
     return unrepaired::kRecomputation;
   }
   // Healthy programs reset buffers that a forward only logs to, and step each parameter within backward.
@@ -218,28 +213,18 @@ bool serves_recomputation(const Locked&, const Save& save) {
   return record && record->backup && !record->backup->failure() && is_for_recomputation(save);
 }
 
-void back_up_for_write(const c10::TensorImpl& target, const Moment& write) {
+void back_up_for_write(const c10::TensorImpl& target, const Moment& write, std::optional<uint64_t> after) {
   Backups backups(target, write);
   Locked lock;
   if (const c10::StorageImpl* storage = plain_storage(target)) {
     tracker.saves().for_each_overlapping(lock, storage, TensorLayout(target), [&](Save& save) {
-      save.consumed ? void() : backups.add(lock, save);
+      const bool is_wanted = !after || (save.serial > *after && !save.is_parameter_watch);
+      is_wanted && !save.consumed ? backups.add(lock, save) : void();
     });
   } else {
     tracker.saves().for_each_sharing(lock, compat::counter_of(target),
                                      [&](Save& save) { save.storage() ? void() : backups.add(lock, save); });
   }
-  lock.unlock();
-  backups.fill();
-}
-
-void back_up_saves_of_old_values(const c10::TensorImpl& target, uint64_t after) {
-  const Moment none;
-  Backups backups(target, none);
-  Locked lock;
-  tracker.saves().for_each_overlapping(lock, plain_storage(target), TensorLayout(target), [&](Save& save) {
-    save.serial > after && !save.consumed && !save.is_parameter_watch ? backups.add(lock, save) : void();
-  });
   lock.unlock();
   backups.fill();
 }

@@ -21,8 +21,7 @@ double rounding_of(const at::Tensor& values) {
   }
 }
 
-template <typename Description>
-void describe(Description& description, const at::Tensor& values) {
+void describe(SaveOfRun& description, const at::Tensor& values) {
   if (values.defined()) {
     const c10::TensorImpl& tensor = *values.unsafeGetTensorImpl();
     description.layout.emplace(tensor);

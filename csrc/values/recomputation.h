@@ -43,13 +43,17 @@ struct Checkpoint {
   std::vector<std::shared_ptr<CheckpointedSave>> live_saves();
 };
 
-// Under its checkpoint's mutex.
-struct CheckpointedSave {
-  std::shared_ptr<Checkpoint> checkpoint;
+// What either run of a checkpoint's function has saved.
+struct SaveOfRun {
   Moment saved;
   std::optional<TensorLayout> layout;  // where it is a plain tensor, or a wrapper of one
   WeakStorage storage;
   NamedTensorPtr name;
+};
+
+// Under its checkpoint's mutex.
+struct CheckpointedSave : SaveOfRun {
+  std::shared_ptr<Checkpoint> checkpoint;
   std::shared_ptr<Sample> sample;
   // False for a kernel's own buffer, which may have padding that was never written.
   bool meaningful = true;
@@ -59,11 +63,7 @@ struct CheckpointedSave {
   // needs no mutex.
   std::atomic<bool> is_overwritten{false};
 
-  struct Recomputed {
-    Moment saved;
-    std::optional<TensorLayout> layout;
-    WeakStorage storage;
-    NamedTensorPtr name;
+  struct Recomputed : SaveOfRun {
     Comparison comparison;  // of the sample, where there is one
   };
   std::optional<Recomputed> recomputed;

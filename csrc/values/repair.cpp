@@ -18,42 +18,35 @@ void check_against_save(Repair& repair, const SaveExtras& extras, const Save& sa
   const auto& sample = extras.sample ? extras.sample : extras.repair_sample;
   const Comparison comparison = sample ? sample->compare(layout, values.storage()) : Comparison();
   if (comparison.difference) {
-    const Pending<bool> changed(all_ready(comparison), [=] { return comparison.has_changed(); });
-    repair.add({unrepaired::kUnseenWrite, values.device(), changed});
+    repair.rule_out_if({all_ready(comparison), [=] { return comparison.has_changed(); }},
+                       unrepaired::kUnseenWrite);
   }
   if (const auto differs =
           differs_from_fingerprint(extras.fingerprint, layout, values.storage(), save.site)) {
-    repair.add({unrepaired::kUnseenWrite, values.device(), differs});
+    repair.rule_out_if(differs, unrepaired::kUnseenWrite);
   } else if (comparison.state == Comparison::State::Untouched && !extras.copy_of) {
     repair.unrepaired = unrepaired::kUnchecked;
   }
 }
 
 // One read of a save, with what was known of it at that moment.
-class Reading {
- public:
-  explicit Reading(Save& save) : save_(save) {
+struct Reading : RepairRecord {
+  explicit Reading(Save& save) : RepairRecord{Edge(), 0, nullptr, unrepaired::kUnseenWrite}, save(save) {
     const Locked lock;
-    extras_ = save.extras ? *save.extras : SaveExtras();
-    if (const RepairRecord* record = extras_.repair.get()) {
-      is_only_reader = record->backup.use_count() == 1;
-      backup = record->backup;
-      version = record->version;
-      is_repeat_ = record->is_repeat;
+    extras = save.extras ? *save.extras : SaveExtras();
+    if (extras.repair) {
+      is_only_reader = extras.repair->backup.use_count() == 1;
+      RepairRecord::operator=(*extras.repair);
     }
-    reason = tracker.values().repairs.standing_reason(lock, save);
-    if (reason == nullptr) {
-      reason = extras_.repair ? extras_.repair->unrepaired : unrepaired::kUnseenWrite;
+    if (const char* reason = tracker.values().repairs.standing_reason(lock, save)) {
+      unrepaired = reason;
     }
   }
 
-  bool is_ignored() const { return extras_.ignored; }
-  Edge edge() const { return extras_.repair ? extras_.repair->edge : Edge(); }
-
   // `intact` serves where there is no backup. Without `may_share`, the values are not the backup's own.
   Repair checked_values(const at::Tensor& intact, bool may_share) const try {
-    if (reason != nullptr) {
-      return {.unrepaired = reason};
+    if (unrepaired != nullptr) {
+      return {.unrepaired = unrepaired};
     }
     if (backup && compat::may_be_capturing(backup->device)) {
       return {.unrepaired = unrepaired::kGraphCapture};
@@ -62,23 +55,17 @@ class Reading {
     if (!values.defined()) {
       return {.unrepaired = backup && backup->failure() ? backup->failure() : unrepaired::kBudget};
     }
-    Repair repair{values, backup ? backup->bytes() : 0, nullptr, is_repeat_};
+    Repair repair{values, backup ? backup->bytes() : 0, nullptr, is_repeat};
     // A node that fetches a save twice may have used it as scratch memory in between.
-    save_.consumed ? void() : check_against_save(repair, extras_, save_);
+    save.consumed ? void() : check_against_save(repair, extras, save);
     return repair.unrepaired ? Repair{.unrepaired = repair.unrepaired} : repair;
   } catch (const std::exception&) {
     return {.unrepaired = unrepaired::kBudget};  // out of memory
   }
 
-  std::shared_ptr<Backup> backup;
-  std::optional<uint32_t> version;
-  const char* reason;
+  Save& save;
+  SaveExtras extras;
   bool is_only_reader = false;
-
- private:
-  Save& save_;
-  SaveExtras extras_;
-  bool is_repeat_ = false;
 };
 
 // What backward gets for `tensor`, which has the right values where there is no backup.
@@ -100,11 +87,14 @@ Repair hand_over(const Reading& reading, const ThreadState& thread, const at::Te
 
 }  // namespace
 
-void Repair::add(Doubt doubt) {
-  if (!doubt.device.is_cpu()) {
-    doubts.push_back(std::move(doubt));
-  } else if (unrepaired == nullptr && doubt.holds.wait()) {
-    unrepaired = doubt.reason;
+void Repair::rule_out_if(const Pending<bool>& answer, const char* reason) {
+  if (!values.is_cpu()) {
+    auto first_reason = [=, earlier = doubt] {
+      return earlier.wait() ? earlier.wait() : answer.wait() ? reason : nullptr;
+    };
+    doubt = {all_ready(doubt, answer), first_reason};
+  } else if (unrepaired == nullptr && answer.wait()) {
+    unrepaired = reason;
   }
 }
 
@@ -118,11 +108,11 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
     return *in_place;
   }
   const Reading reading(*save);
-  if (reading.is_ignored()) {
+  if (reading.extras.ignored) {
     return {data};
   }
-  if (reading.reason != nullptr) {
-    return {.unrepaired = reading.reason};
+  if (reading.unrepaired != nullptr) {
+    return {.unrepaired = reading.unrepaired};
   }
   const c10::TensorImpl& tensor = *data.unsafeGetTensorImpl();
   if (!reading.backup &&
@@ -130,7 +120,7 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
        plain_storage(tensor) != save->storage() || TensorLayout(tensor) != save->layout())) {
     return {.unrepaired = unrepaired::kUnseenWrite};
   }
-  const auto edge = compat::edge_when_saved(saved, saved_for, reading.edge());
+  const auto edge = compat::edge_when_saved(saved, saved_for, reading.edge);
   if (!edge) {
     return {.unrepaired = unrepaired::kUnsupported};
   }
@@ -149,8 +139,8 @@ Repair repair_conflict(const ThreadState& thread, const SavedVariable& saved, Sa
 
 Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Tensor& result) try {
   const Reading reading(save);
-  if (reading.reason != nullptr || !reading.backup) {
-    return {.unrepaired = reading.reason ? reading.reason : unrepaired::kUnseenWrite};
+  if (reading.unrepaired != nullptr || !reading.backup) {
+    return {.unrepaired = reading.unrepaired ? reading.unrepaired : unrepaired::kUnseenWrite};
   }
   if (!result.defined() || !plain_storage(*result.unsafeGetTensorImpl())) {
     return {.unrepaired = unrepaired::kOpaqueTensor};
@@ -172,7 +162,7 @@ Repair repair_silent_change(const ThreadState& thread, Save& save, const at::Ten
   if (result.is_cpu() && reading.backup->equals(result)) {
     return {.unrepaired = unrepaired::kUnseenWrite};
   }
-  const Edge edge = reading.edge();
+  const Edge edge = reading.edge;
   return hand_over(reading, thread, result,
                    edge.function ? edge : torch::autograd::impl::gradient_edge(result));
 } catch (const UnreadableMemory&) {

@@ -86,13 +86,9 @@ struct RepairRecord {
   bool is_repeat = false;  // it was the end of a swap
 };
 
-// A check that may yet show a repair to have failed. Nothing waits for a device, so there the answer comes
-// too late to decline, and only changes what the finding says.
-struct Doubt {
-  const char* reason;
-  c10::Device device;
-  Pending<bool> holds;
-};
+// The reason, or null, for which a check may yet show a repair to have failed. Nothing waits for a device, so
+// there the answer comes too late to decline, and only changes what the finding says.
+using Doubt = Pending<const char*>;
 
 // What became of one read. It is all empty without the option.
 struct Repair {
@@ -101,10 +97,10 @@ struct Repair {
   const char* unrepaired = nullptr;
   bool is_repeat = false;  // it follows from another repair, and is no finding of its own
   std::shared_ptr<HeldEvidence> held = nullptr;
-  std::vector<Doubt> doubts = {};
+  Doubt doubt = {};
 
-  // On the CPU, this sets `unrepaired` at once if the doubt holds.
-  void add(Doubt doubt);
+  // The values are wrong for this reason if the answer is true. On the CPU, that sets `unrepaired` at once.
+  void rule_out_if(const Pending<bool>& answer, const char* reason);
 };
 
 // The backups that one write needs. They are chosen under the lock and filled after it.
@@ -169,11 +165,11 @@ class Repairs {
 
 // A sparse tensor has no storage, so its save is indexed under null, which sends writes to it the slow way.
 VPROF_RARE void watch_sparse_save(Save& save, const at::Tensor& tensor);
-// Before a write that no search for overwritten saves precedes: one to a sparse tensor, or one that a bump
-// announces.
-VPROF_RARE void back_up_for_write(const c10::TensorImpl& target, const Moment& write);
-// Before a swap ends, for the saves after this serial number, which were made of its old values.
-void back_up_saves_of_old_values(const c10::TensorImpl& target, uint64_t after);
+// Before a write that no search for overwritten saves precedes: one to a sparse tensor, one that a bump
+// announces, or the end of a swap. That is only for the saves `after` a serial number, which were made of its
+// old values.
+VPROF_RARE void back_up_for_write(const c10::TensorImpl& target, const Moment& write,
+                                  std::optional<uint64_t> after = {});
 // After a bump. `seen` says that it belongs to a write whose elements we know.
 VPROF_RARE void account_for_bump(const c10::TensorImpl& tensor, const Moment& write, uint32_t version_before,
                                  bool seen);

@@ -31,7 +31,7 @@ void Swap::end() {
   const auto self = shared_from_this();
   if (const uint64_t since = (std::lock_guard(mutex_), newer_.defined() ? older_saves_ : UINT64_MAX);
       since < tracker.last_serial) {
-    shielded([&] { back_up_saves_of_old_values(*target_.unsafeGetTensorImpl(), since); });
+    shielded([&] { back_up_for_write(*target_.unsafeGetTensorImpl(), {}, since); });
   }
   std::lock_guard own(mutex_);
   const at::Tensor newer = std::move(newer_);
@@ -68,7 +68,7 @@ void Swap::check(Repair& repair) const {
   if (interrupted_ || !layout_.view(target_.storage()).defined()) {
     repair.unrepaired = unrepaired::kInUse;
   } else if (scratch_thread_ == 0) {
-    repair.add({unrepaired::kInUse, target_.device(), any_differs(target_, old_)});
+    repair.rule_out_if(any_differs(target_, old_), unrepaired::kInUse);
   }
 }
 

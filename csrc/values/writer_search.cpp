@@ -43,7 +43,7 @@ uint64_t place_key(const Site& site, const TensorLayout& layout) {
 
 // Compares each watched save, unless the allowance is spent. Takes the mutex, under which the result must not
 // die.
-WriterSearch::Looks WriterSearch::look(std::optional<Allowance>& allowance) {
+WriterSearch::Looks WriterSearch::look(Allowance& allowance) {
   Looks looks;
   int64_t cost = kCostOfALine;
   std::unique_lock lock(mutex_);
@@ -52,8 +52,8 @@ WriterSearch::Looks WriterSearch::look(std::optional<Allowance>& allowance) {
     return watched ? (cost += watched->wait, looks.push_back({std::move(watched), false}), false) : true;
   });
   tracker.searching = !looks.empty();
-  const bool granted = allowance->has(cost);
-  allowance->spent += granted ? cost : 0;
+  const bool granted = allowance.has(cost);
+  allowance.spent += granted ? cost : 0;
   lock.unlock();
   if (!granted) {
     return {};
@@ -65,7 +65,7 @@ WriterSearch::Looks WriterSearch::look(std::optional<Allowance>& allowance) {
   }
   const uint64_t took = now_ns(CLOCK_THREAD_CPUTIME_ID) - began;
   std::lock_guard again(mutex_);
-  allowance->spent += took;
+  allowance.spent += took;
   return looks;
 }
 
@@ -176,8 +176,8 @@ std::shared_ptr<SearchedSave> WriterSearch::add(const Save& save, std::shared_pt
   for (const auto& [other, differs] : others) {
     other->note_change(differs);
   }
-  const bool traces = others.size() == saves_.size() && for_lines_->has(kCostOfTracing);
-  for_lines_->spent += traces && !tracing_ ? kCostOfTracing : 0;
+  const bool traces = others.size() == saves_.size() && for_lines_.has(kCostOfTracing);
+  for_lines_.spent += traces && !tracing_ ? kCostOfTracing : 0;
   if (saves_.size() >= kMostWatchedSaves) {
     saves_.erase(saves_.begin() + kMostWatchedSaves / 2);  // the oldest and the newest stay
   }
@@ -248,8 +248,7 @@ void WriterSearch::reset() {
   std::lock_guard lock(mutex_);
   places_.clear();
   saves_.clear();
-  for_lines_.emplace();
-  for_events_.emplace();
+  for_lines_ = for_events_ = Allowance();
   any_wanted_ = tracker.searching = false;
 }
 

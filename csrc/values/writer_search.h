@@ -31,7 +31,7 @@ struct SearchResult {
 struct Allowance {
   static constexpr int64_t kAtOnce = 150'000'000, kShareOfTime = 10, kMost = 10'000'000'000;
 
-  const uint64_t began = now_ns();
+  uint64_t began = now_ns();
   int64_t spent = 0;
 
   bool has(int64_t cost) const {
@@ -84,7 +84,7 @@ class WriterSearch {
   using Looks = c10::SmallVector<Look, 4>;
 
   VPROF_RARE void compare(ThreadState& thread);
-  Looks look(std::optional<Allowance>& allowance);
+  Looks look(Allowance& allowance);
   void publish_wanted();
   void note_running_line(const python::RawFrame* frame);
   void set_tracing(bool on);
@@ -99,7 +99,7 @@ class WriterSearch {
   std::unordered_map<uint64_t, Place> places_;
   std::vector<std::weak_ptr<SearchedSave>> saves_;
   // Each has its own, so that busy threads cannot use up the time for the coarser answer too.
-  std::optional<Allowance> for_lines_{std::in_place}, for_events_{std::in_place};
+  Allowance for_lines_, for_events_;
   // The line that is running, as of the last call of the trace function.
   const PyThreadState* thread_ = nullptr;
   const python::RawFrame* frame_ = nullptr;
