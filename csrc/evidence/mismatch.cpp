@@ -147,11 +147,18 @@ void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const
   Checkpoint& checkpoint = *save.checkpoint;
   std::vector<std::shared_ptr<CheckpointedSave>> saves;
   std::unique_lock lock(checkpoint.mutex);
-  // Most are the same, and need no look at the saves before them.
-  if (!save.recomputed || compare_runs(save).result == Match::Same) {
+  if (checkpoint.reported || !save.recomputed) {
     return;
   }
+  const Match alone = compare_runs(save);
   lock.unlock();
+  // The saves before it can only excuse a difference, so one that has none needs no look at them.
+  if (alone.result == Match::Unclear) {
+    note_blind_spot(BlindSpot::Recomputation, save.saved.site.get(), evidence.steps);
+  }
+  if (alone.result != Match::Differs) {
+    return;
+  }
   saves = checkpoint.live_saves();
   lock.lock();
   if (checkpoint.reported || !save.recomputed) {

@@ -60,8 +60,8 @@ struct Comparison {
   bool covered = false;     // every element that a write came near was compared
   bool unreadable = false;  // see own_kernels.h
   int64_t elements = 0;
-  int64_t compared =
-      0;  // places in memory, each of which stands for `repeats` elements of an expanded tensor
+  // Places in memory, each of which stands for `repeats` elements of an expanded tensor.
+  int64_t compared = 0;
   int64_t repeats = 1;
   Pending<Difference> difference;  // empty where it is known at once that there is none
   // For a conflict, one flag for each write by index or mask: whether it selected a saved element. Empty

@@ -48,11 +48,10 @@ PROGRAM = """
     rounding, *sizes = map(json.loads, sys.argv[1:])
     print(json.dumps([work(saves, rounding) for saves in sizes]))
 """
-STILL_QUADRATIC = pytest.mark.xfail(strict=True, reason="each rounded save goes through all the earlier ones")
 
 
 @pytest.mark.runs_on("sim_cuda")
-@pytest.mark.parametrize("rounding", [0, pytest.param(1e-4, marks=STILL_QUADRATIC)], ids=["exact", "rounded"])
+@pytest.mark.parametrize("rounding", [0, 1e-4], ids=["exact", "rounded"])
 def test_a_save_costs_the_same_in_a_larger_checkpoint(rounding, tmp_path):
     source, library = Path(__file__).with_name("allocations.cpp"), tmp_path / "allocations.so"
     built = run([*find_compiler(), "-shared", "-fPIC", source, "-o", library], tmp_path)
