@@ -53,7 +53,7 @@ def test_advice_quotes_the_line(tmp_path, line, advice):
     assert advice in out_of_place(finding.example, Source.recorded).text() + advise(finding)
 
     # Python 3.10 gives no columns. The write must then be found in its whole line.
-    frame, op = finding.write.frame, finding.write_op
+    frame, op = finding.write.frame, finding.onset.write_op
     bare = replace(frame, column=None, end_column=None, end_line=None)
     assert parse_write(bare, op) == parse_write(frame, op)
 

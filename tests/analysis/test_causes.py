@@ -164,7 +164,7 @@ def test_write_to_a_parameter(tmp_path, update, cause):
         loss.backward()
 
     finding = record_finding(tmp_path, program)
-    assert (finding.cause, finding.tensor) == (cause, "weight")
+    assert (finding.cause, finding.onset.tensor) == (cause, "weight")
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.LBFGS, torch.optim.SGD, SignDescent])
@@ -200,5 +200,5 @@ def test_a_write_before_recording_is_unknown(tmp_path):
     x = gate()
     x.add_(1)
     finding = record_finding(tmp_path, x.sum().backward)
-    assert (finding.cause, finding.write.stack, finding.write_line) == ("unknown", (), None)
+    assert (finding.cause, finding.write.stack, finding.write.frame) == ("unknown", (), None)
     assert "not seen" in advise(finding)

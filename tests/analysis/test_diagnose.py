@@ -34,7 +34,7 @@ def twelve_blocks():
 def test_layers_with_one_bug_are_one_finding(tmp_path):
     finding = record_finding(tmp_path, twelve_blocks)
     assert finding.saved_modules == tuple(f"{index}.norm" for index in range(12))
-    assert (finding.count, finding.raised, finding.write_op) == (12, True, "aten::add_")
+    assert (finding.count, finding.raised, finding.onset.write_op) == (12, True, "aten::add_")
     assert source(finding.saved) == source(finding.write) == "x += self.norm(x)"
     assert "12 times, in {0..11}.norm" in render_findings([finding])
 

@@ -82,7 +82,7 @@ def test_both_arrivals_are_named(tmp_path, program, kind, saved, also):
         program(fixed=False)
     (finding,) = load_sound(tmp_path / "a.bin").findings
     other = finding.example.evidence.other.stack
-    assert (finding.kind, finding.tensor) == (kind, "block.weight")
+    assert (finding.kind, finding.onset.tensor) == (kind, "block.weight")
     assert source(finding.saved).startswith(saved) and "backward()" in source(finding.write)
     assert source(locate(other)).startswith(also) if also else not other
     assert "block.weight twice" in caught.value.__notes__[0]

@@ -265,8 +265,8 @@ def test_a_location_and_the_fix_are_copied_by_keyboard(show, tmp_path):
             copied.append(pasted(page))
     (finding,) = job.findings
     saved, written, fix = copied
-    assert finding.saved_file.endswith(saved.removesuffix(f":{finding.saved_line}"))
-    assert written.endswith(f"test_html_report.py:{finding.write_line}")
+    assert finding.saved.frame.file.endswith(saved.removesuffix(f":{finding.saved.frame.line}"))
+    assert written.endswith(f"test_html_report.py:{finding.write.frame.line}")
     assert fix == kinds.advise(finding)
 
 

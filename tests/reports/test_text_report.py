@@ -107,7 +107,7 @@ def test_a_line_in_a_library_comes_with_the_users_own(tmp_path):
         (first + second).sum().backward()
 
     findings = record_job(tmp_path, program).findings
-    assert [(finding.write_file, finding.write_line) for finding in findings] == [(str(path), 2)] * 2
+    assert [(each.write.frame.file, each.write.frame.line) for each in findings] == [(str(path), 2)] * 2
     text = flat(render_findings(findings[:1]))
     assert re.search(
         r"written layers.py:2 in shift.* from \S*test_text_report.py:\d+ .* layers.shift\(", text
