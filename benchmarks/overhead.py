@@ -22,7 +22,7 @@ from workers import Worker, worker
 WORKLOADS = ["chain", "transformer", "gpt2", "resnet50", "ddp"]
 MORE_WORKLOADS = ["deep_chain", "crowded_chain", "wide_chain", "short_rollout", "long_rollout"]
 MORE_WORKLOADS += ["unread_rollout", "kept_metric", "assigned_teacher", "memory_bank", "retained_checkpoint"]
-MORE_WORKLOADS += ["clamped_weights", "sliced_model", "copied_model", "inplace_residual"]
+MORE_WORKLOADS += ["clamped_weights", "sliced_model", "copied_model", "inplace_residual", "conv"]
 MORE_WORKLOADS += [
     "foreach",
     "checkpointed",

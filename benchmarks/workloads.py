@@ -109,6 +109,15 @@ def inplace_residual(device: str, faulty: bool) -> Step:
     return training_step(blocks, loss)
 
 
+def conv(device: str) -> Step:
+    """Eight convolutions of 32 channels, each with a batch norm and an in-place ReLU."""
+    model = nn.Sequential()
+    for _ in range(8):
+        model.extend([nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(inplace=True)])
+    model, images = model.to(device), torch.randn(8, 32, 24, 24, device=device)
+    return training_step(model, lambda: model(images).square().mean())
+
+
 def gpt2(device: str) -> Step:
     """On the CPU it has two of its twelve layers and a small vocabulary, so that many steps can be timed."""
     from transformers import GPT2Config, GPT2LMHeadModel
