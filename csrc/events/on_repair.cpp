@@ -80,7 +80,7 @@ Restoration::Entry* Restoration::prepare_own(const SavedVariable& saved, Save& s
   const TensorLayout layout = is_plain ? TensorLayout(*impl) : save.layout();
   // After `p.data = new` the tensor lies in other memory, which nothing else may be using.
   const bool is_its_own = storage.unsafeGetStorageImpl() == save.storage() && layout == save.layout() &&
-                          (!save.extras->moved || storage.use_count() == 2);
+                          (!save.extras->has_moved() || storage.use_count() == 2);
   Entry& entry = prepare(save, layout, is_its_own ? storage : c10::Storage());
   if (!entry.swap) {
     return &entry;

@@ -244,8 +244,7 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
       if (!comparable) {
         extras_of(lock, *save).displaced = Displaced::Replaced;
       } else {
-        tracker.saves().set_layout(lock, *save, layout, save->device_stream());
-        extras_of(lock, *save).moved = true;
+        tracker.saves().note_move(lock, *save, layout);
         save->is_watched_tensor ? old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor))) : void();
         tracker.saves().index_storage(lock, *save, plain_storage(tensor));
       }

@@ -27,6 +27,7 @@ struct Suspect {
   // A checkpoint's other saves were recomputed from the changed values too, and so a node that does not use
   // these may still be wrong, and one that does be further off than its replay.
   bool is_recomputed_from = false;
+  BlindSpot if_unchecked = BlindSpot::CopyBudget;
 
   bool waits() const { return comparison.difference || sample.difference || fingerprint_differs; }
   // Waits for the device.
@@ -71,7 +72,7 @@ std::optional<Change> conclude(const Suspect& suspect, const TraceSteps& traces)
     return Change{{{.state = ValuesState::Changed}}};
   }
   if (changed || suspect.is_unchecked()) {
-    note_blind_spot(BlindSpot::CopyBudget, suspect.site.get(), traces);
+    note_blind_spot(suspect.if_unchecked, suspect.site.get(), traces);
   }
   return std::nullopt;
 }
@@ -222,6 +223,10 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   suspect.can_be_watched = suspect.site && same_storage && !displaced;
   suspect.is_on_context = on_context != OnContext::No;
   suspect.is_recomputed_from = in_place && (extras.checkpointed || extras.watch_history);
+  // The copy of an expanded tensor has no place for each element of the full one that has replaced it.
+  if (extras.has_moved() && !suspect.layout.arranged_like(extras.former_layouts.front()->layout)) {
+    suspect.if_unchecked = BlindSpot::DataReplaced;
+  }
   Past past = history ? compare_snapshot(suspect, history, result, in_place,
                                          !save.hooked && !extras.watch_history, replayed, pass)
                       : Past();

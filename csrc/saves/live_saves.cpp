@@ -14,6 +14,11 @@ void prefetch_save(const Save* save) {
 
 // These parts free tensors and take the lock, so they die without it.
 VPROF_RARE void drop_rare_parts(Locked& lock, Save& save) {
+  if (save.extras) {
+    for (SharedLayout* former : save.extras->former_layouts) {
+      Layouts::let_go(lock, former);
+    }
+  }
   {
     const auto parts = std::tuple(std::move(save.history), save.extras.take(), std::move(save.pin));
     lock.unlock();
@@ -70,6 +75,14 @@ Save& LiveSaves::allocate(const Locked& lock) {
   save.consumed.store(false, std::memory_order_relaxed);
   save.read_by.store(0, std::memory_order_relaxed);
   return save;
+}
+
+void LiveSaves::note_move(const Locked& lock, Save& save, const TensorLayout& layout) {
+  SaveExtras& extras = extras_of(lock, save);
+  if (std::ranges::count(extras.former_layouts, save.shared_layout) == 0) {
+    ++extras.former_layouts.emplace_back(save.shared_layout)->holders;
+  }
+  set_layout(lock, save, layout, save.device_stream());
 }
 
 void LiveSaves::retire(Locked& lock, Save& save) {

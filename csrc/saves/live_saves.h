@@ -59,10 +59,12 @@ class alignas(64) LiveSaves {
   // Returns a save to the pool.
   void discard(Save& save);
 
-  // Every save needs this once, and again if it moves, for which it must have left the indexes.
+  // Every save needs this once.
   void set_layout(const Locked& lock, Save& save, const TensorLayout& layout, DeviceStream device_stream) {
     layouts_.assign(lock, save.shared_layout, layout, device_stream);
   }
+  // After `p.data = new`. The save must have left the indexes.
+  void note_move(const Locked& lock, Save& save, const TensorLayout& layout);
 
   // Both indexes are needed: `p.data` shares p's storage but not its version counter, and after
   // `p.data = new`, p has its old counter and another storage. The first returns whether no other live save

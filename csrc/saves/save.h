@@ -32,7 +32,9 @@ struct SaveExtras {
   std::shared_ptr<Sample> sample;          // on an audited step
   std::shared_ptr<SearchedSave> searched;  // while its writer is searched for
   Displaced displaced = Displaced::No;
-  bool moved = false;                        // into other memory, with its tensor, by `p.data = new`
+  // Those that it had before `p.data = new` moved it, with its tensor, into other memory. They are held until
+  // it is retired, since another thread may be reading one without the lock.
+  std::vector<SharedLayout*> former_layouts;
   std::optional<Moment> refill;              // the last write since the storage was freed
   std::vector<std::shared_ptr<Save>> parts;  // of a wrapper subclass, in the order of plain_parts()
   std::shared_ptr<CheckpointedSave> checkpointed;
@@ -40,6 +42,8 @@ struct SaveExtras {
   std::shared_ptr<RepairRecord> repair;
   std::shared_ptr<Sample> repair_sample;  // where there is no other; only a backup is compared with it
   uint64_t copy_of = 0;                   // the serial number of the save that this one stands for
+
+  bool has_moved() const { return !former_layouts.empty(); }
 };
 
 // A write on another thread can give a save its extras while backward looks for them. So the pointer is set

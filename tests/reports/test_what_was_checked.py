@@ -105,6 +105,13 @@ def replaced():
     loss.backward()
 
 
+def no_longer_expanded():
+    x = torch.ones(3).expand(2, 3)
+    loss = (torch.ones(2, 3, requires_grad=True) * x).sum()  # [data_replaced]
+    x.data = x * 5
+    loss.backward()
+
+
 def refilled():
     x = torch.ones(3)
     loss = (torch.ones(3, requires_grad=True) * x).sum()  # [refilled_storage]
@@ -122,6 +129,8 @@ def refilled():
         ("context_tensor", on_context, {}),
         ("nested_backward", lambda: RunsAPass.apply(gate()).sum().backward(), {}),
         ("data_replaced", replaced, {}),
+        ("data_replaced", no_longer_expanded, {}),
+        ("data_replaced", no_longer_expanded, {"deep": True}),
         ("refilled_storage", refilled, {}),
     ],
 )

@@ -25,8 +25,8 @@ REASONS = {
         "Conflicts on it are found, but silent changes are not."
     ),
     "data_replaced": (
-        "An assignment to `.data` gave a save memory of another shape, dtype or device, which could not be "
-        "compared with the old. Assign it after backward."
+        "An assignment to `.data` gave a save memory of another shape, dtype or device, or an expanded save "
+        "full memory, which could not be compared with the old. Assign it after backward."
     ),
     "refilled_storage": (
         "A save's memory was freed and filled again, as FSDP does. It had no sample on that step, or came "
