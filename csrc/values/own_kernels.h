@@ -10,6 +10,7 @@
 #include <ATen/record_function.h>
 
 #include <mutex>
+#include <optional>
 
 #include "compat/device.h"
 #include "core/tensor_layout.h"
@@ -122,18 +123,20 @@ class Pending {
   explicit operator bool() const { return state_ != nullptr; }
   bool ready() const { return !state_ || state_->ready(); }
   T wait() const {
-    if (state_) {
-      std::call_once(state_->computed, [&] { state_->answer = state_->compute(); });
+    if (!state_) {
+      return T();
     }
-    return state_ ? state_->answer : T();
+    // Not std::call_once: a device's error throws, and on some platforms the next call would then hang.
+    const std::lock_guard lock(state_->mutex);
+    return state_->answer ? *state_->answer : state_->answer.emplace(state_->compute());
   }
 
  private:
   struct State {
     std::function<bool()> ready;
     std::function<T()> compute;
-    std::once_flag computed = {};
-    T answer = {};
+    std::mutex mutex = {};  // held while `compute` runs, which waits only for answers older than this one
+    std::optional<T> answer = {};
   };
 
   std::shared_ptr<State> state_;
