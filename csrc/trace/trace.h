@@ -92,11 +92,17 @@ class Trace : public std::enable_shared_from_this<Trace> {
   }
 
   Step step() const { return {status_.passes, status_.marks}; }
+  // Between passes, the step that ran last. A program may leave its loop before it marks that step.
+  Step last_step() const {
+    const bool is_marked = status_.marks != 0 && status_.passes == passes_at_mark_;
+    return {status_.passes - (status_.passes != 0), status_.marks - is_marked};
+  }
   void begin_pass() { ++status_.passes; }
   void end_pass() { step_ += status_.marks == 0; }
   void mark_step() {
     step_ = static_cast<uint32_t>(++status_.marks);
     step_flag_ = kStepIsMarks;
+    passes_at_mark_ = status_.passes;
   }
   StatusSlot& counters() {
     lock_.check_held();
@@ -171,6 +177,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
 
   // Under lock_.
   StatusSlot status_;
+  uint64_t passes_at_mark_ = 0;
   std::string path_;
   std::shared_ptr<Trace> outer_;
   RecordTable symbols_;

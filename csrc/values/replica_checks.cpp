@@ -151,6 +151,11 @@ void Replicas::check_last(const SetPtr& set) {
     set->last_final = set->round;
     lock.unlock();
     TraceSteps steps = tracker.traces().current_steps(this_thread());
+    if (const Locked again; this_thread().pass == nullptr) {
+      for (auto& [trace, step] : steps) {
+        step = trace->last_step();
+      }
+    }
     begin_check(*set, std::move(steps), kFinal);
     end_check(*set);
   });

@@ -35,6 +35,9 @@ DRIFTS = {
     "rows_swapped": ("parameter_update", [2], "rows_swapped", True),
     "noise_after_each_step": ("parameter_update", [0, 1, 2, 3], "noise_after_each_step", True),
     "rates_differ_under_a_clamp": ("optimizer_step", [3], "step", True),
+    "rates_differ_late_under_a_clamp": ("optimizer_step", [3], "step", False),
+    "rates_differ_late_by_hand": ("parameter_update", [3], "rates_differ_late_by_hand", False),
+    "transposed_on_one_rank": ("parameter_update", [1], "transposed_on_one_rank", False),
     "written_by_numpy": ("unknown", [1], None, False),
     "never_synchronised": ("unknown", [0, 1, 2, 3], None, False),
 }
@@ -103,6 +106,9 @@ def test_named_jobs(named, tmp_path):
         assert found == (cause, ranks, tag and [tag]), name
         assert certain in (None, finding["replicas"]["line_is_certain"]), name
     check_reports(named / "twin_models", named / "clean_hsdp")
+    # Its last comparison does not count, since one rank has loaded other weights.
+    assert "but not all of them after step " in flat(cli("analyze", named / "clean_loaded_after_training"))
+    assert "not all of them" not in flat(cli("analyze", named / "clean_hsdp"))
     check_missing_ranks(named / "rows_swapped", tmp_path)
 
 
@@ -182,8 +188,10 @@ def test_strict_fails_and_a_running_job_shows_it(tmp_path):
     assert [finding["kind"] for finding in report["findings"]] == ["replica_drift"]
 
 
-@pytest.mark.parametrize("passes", [1, 2], ids=["unmarked", "marked"])
-def test_the_check_at_the_end_is_no_step(passes, tmp_path):
+@pytest.mark.parametrize(
+    ("passes", "marks"), [(1, 0), (2, 3), (2, 2)], ids=["unmarked", "marked", "left early"]
+)
+def test_the_check_at_the_end_is_no_step(passes, marks, tmp_path):
     train = program(
         tmp_path,
         "for name, fault in ('last', 2), ('first', 0):",
@@ -194,7 +202,7 @@ def test_the_check_at_the_end_is_no_step(passes, tmp_path):
         f"            train({passes - 1})",
         "            optimizer.param_groups[0]['lr'] += 0.01 * rank * (step == fault)",
         "            train(1)",
-        "            recording.step()" * (passes > 1),
+        f"            if step < {marks}: recording.step()",
     )
     job = warm.python(tmp_path, train, ranks=2)
     assert job.returncode == 0, job.stderr
@@ -204,7 +212,7 @@ def test_the_check_at_the_end_is_no_step(passes, tmp_path):
         (finding,) = report["findings"]
         assert (finding["first_step"], finding["last_step"]) == (first, 2)
         assert finding["count"] == (3 - first) * len(finding["ranks"])
-        assert [rank["steps"] for rank in report["ranks"]] == [3, 3]
+        assert [rank["steps"] for rank in report["ranks"]] == [marks or 3] * 2
     assert "and differed after step 2." in flat(cli("analyze", tmp_path / "last"))
 
 

@@ -361,6 +361,35 @@ def rates_differ_under_a_clamp(rank):
             parameter.data.clamp_(-9, 9)
 
 
+def rates_differ_late_under_a_clamp(rank):
+    """Only the comparison at the end can see it."""
+    model = DDP(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(14):
+        optimizer.param_groups[0]["lr"] += 0.1 * ((rank, step) == (3, 12))
+        train(model, 1, optimizer)
+        model.module[0].bias.data.clamp_(-9, 9)
+
+
+def rates_differ_late_by_hand(rank):
+    model = DDP(network())
+    for step in range(14):
+        backward(model)
+        rate = 0.2 if (rank, step) == (3, 12) else 0.1
+        for parameter in model.parameters():
+            parameter.data.sub_(parameter.grad, alpha=rate)  # [rates_differ_late_by_hand]
+        model.zero_grad()
+
+
+def transposed_on_one_rank(rank):
+    """As `to(memory_format=...)` does, it keeps the values and changes their order in memory."""
+    model = DDP(network())
+    weight = train(model, 2).module[0].weight
+    if rank == 1:
+        weight.data = weight.data.t().contiguous().t()  # [transposed_on_one_rank]
+    train(model, 6)
+
+
 def written_by_numpy(rank):
     model = DDP(network())
     if rank == 1:

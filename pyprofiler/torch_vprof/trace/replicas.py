@@ -12,21 +12,17 @@ from torch_vprof.trace.records import BadRecord, Records, count, items, optional
 def decode_replicas(records: Records, step_is_marks: bool) -> Replicas:
     sets = {number: _set(payload) for number, payload in records.of(Record.REPLICA_SET).items()}
     lines = {number: _line(payload, records) for number, payload in records.of(Record.REPLICA_LINE).items()}
-    checks: list[ReplicaCheck] = []
+    checks = []
     for payload in records.of(Record.REPLICA_CHECK).values():
         head, _, rest = payload.partition(b"\n")
         writes, _, hashes = rest.partition(b"\n")
         number, phase, numbers, steps, size, samples = _head(head)
         arrays = [hashes[at : at + size] for at in range(0, len(hashes), size)] if size > 0 else [b""]
-        step = steps[step_is_marks]
-        if phase == "final":
-            # It belongs to the step that has just ended, unless a check shows that another has begun.
-            step = max(step - 1, checks[-1].step if checks else 0)
         try:
             if len(arrays[-1]) != size:
                 raise BadRecord
             decoded = tuple([ReplicaSample(*own, arrays[one], arrays[other]) for own, one, other in samples])
-            checks.append(ReplicaCheck(sets[number], phase, *numbers, step, decoded, writes))
+            checks.append(ReplicaCheck(sets[number], phase, *numbers, steps[step_is_marks], decoded, writes))
         except LookupError:
             raise BadRecord from None
     return Replicas(tuple(checks), lines)

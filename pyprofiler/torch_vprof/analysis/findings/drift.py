@@ -142,6 +142,9 @@ def find_culprit(name: str, agreed: Comparison | None, differed: Comparison) -> 
 
     # DDP averages whatever the weights are. Other replicated gradients differ once the weights do.
     if steps and "unreduced_gradient" in (early, late if is_ddp and agreed else None):
+        # DDP reduces memory, so a rank that alone has changed a parameter's layout gets a shuffled gradient.
+        if is_ddp and not unreduced and (assigned := _uneven_assignments(since, before)):
+            return _by_counts(assigned, ranks)._replace(certain=False)
         return by_gradient("unreduced_gradient")
     uneven = _uneven(since, before, ranks)
     if uneven and (not early or uneven[0][0].gradient):
@@ -220,6 +223,16 @@ def _uneven(since: _ByRank, before: _ByRank, ranks: tuple[int, ...]) -> list[tup
 
     found = [entry for entry in joined.items() if len(set(entry[1].values())) > 1]
     return sorted((entry for entry in found if entry[0] not in harmless), key=doubt)
+
+
+def _uneven_assignments(since: _ByRank, before: _ByRank) -> list[tuple[Writer, dict[int, int]]]:
+    """Those to `.data`, also from before the check that agreed, since they may have kept the values."""
+    totals = [
+        (writer, {rank: own + before.get(writer, {}).get(rank, 0) for rank, own in counts.items()})
+        for writer, counts in since.items()
+        if writer.line.op == "Tensor.data"
+    ]
+    return [entry for entry in totals if len(set(entry[1].values())) > 1]
 
 
 def _is_same_line(one: Writer, other: Writer) -> bool:

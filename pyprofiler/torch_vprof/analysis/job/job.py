@@ -15,6 +15,7 @@ class ReplicaCoverage(NamedTuple):
     healed: int = 0  # parameters that differed, but by design or only for a while
     models_left_out: int = 0
     parameters_left_out: int = 0
+    last_step: int | None = None  # at which they were compared, unless that was at the very end
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,6 +60,9 @@ def with_drift(members: Sequence[Member], ignore: Sequence[str]) -> list[Member]
             own_coverage = coverage[member.trace.path]
             own_coverage.update(checks=counted[rank], models_left_out=not counted[rank])
             own_coverage.update(healed=len(episodes) - len(drifts), parameters_left_out=unread)
+            last = next((each.checks[rank] for each in reversed(comparisons) if rank in each.checks), None)
+            if last and last.phase != "final":
+                own_coverage["last_step"] = min(last.step, own_coverage.get("last_step", last.step))
 
     def updated(member: Member) -> Member:
         member = replace(member, replicas=ReplicaCoverage(**coverage[member.trace.path]))
@@ -126,7 +129,6 @@ def _comparisons(by_rank: dict[int, Member], checks: dict[int, list[ReplicaCheck
                 moments[check.collectives, check.phase, check.phase == "local" and check.digest][rank] = check
     lines = {rank: member.trace.replicas.lines for rank, member in by_rank.items()}
     comparisons = [Comparison(each, lines) for each in moments.values() if len(each) > 1]
-    comparisons = [each for each in comparisons if len(each.distinct) == 1 or _is_fair(each) or _agrees(each)]
 
     def order(each: Comparison) -> tuple[int, bool, int, bool]:
         return (
@@ -136,15 +138,25 @@ def _comparisons(by_rank: dict[int, Member], checks: dict[int, list[ReplicaCheck
             each.first.phase == "final",
         )
 
-    return sorted(comparisons, key=order)
+    kept: list[Comparison] = []
+    for each in sorted(comparisons, key=order):
+        if len(each.distinct) == 1 or _is_fair(each, kept) or _agrees(each):
+            kept.append(each)
+    return kept
 
 
-def _is_fair(comparison: Comparison) -> bool:
-    """After training, a rank may load, convert or tune its model. It may also have stopped early."""
-    return comparison.first.phase != "final" or (
-        len({(check.samples[0].after, check.digest) for check in comparison.checks.values()}) == 1
-        and all(writer.optimizer for writes in comparison.writes.values() for writer in writes.latest)
-    )
+def _is_fair(comparison: Comparison, earlier: list[Comparison]) -> bool:
+    """After training, a rank may load, convert or tune its model. It may also have stopped early.
+
+    So the last comparison counts only where all ranks have since made the same writes, and those are the
+    training loop's: an optimizer's, or those of a line that also wrote between the two comparisons before.
+    """
+    if comparison.first.phase != "final":
+        return True
+    in_loop = {writer.place for writer in _writers(*earlier[-2:])} if len(earlier) > 1 else set()
+    latest = {writer for writes in comparison.writes.values() for writer in writes.latest}
+    moments = {(check.samples[0].after, check.digest) for check in comparison.checks.values()}
+    return len(moments) == 1 and all(writer.optimizer or writer.place in in_loop for writer in latest)
 
 
 def _agrees(comparison: Comparison) -> bool:

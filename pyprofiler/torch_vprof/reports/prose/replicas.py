@@ -55,7 +55,9 @@ def compared(job: Job) -> str:
         return ""
     healed = any(member.replicas.healed for member in job.members)
     often = times(max(counts)) if len(counts) == 1 else f"{min(counts):,}-{max(counts):,} times"
-    return f"; replicas compared {often}" + ", and they differed only for a while" * healed
+    steps = [member.replicas.last_step for member in job.members if member.replicas.last_step is not None]
+    until = f", but not all of them after step {min(steps):,}" if steps else ""
+    return f"; replicas compared {often}{until}" + ", and they differed only for a while" * healed
 
 
 def gaps(job: Job) -> Iterator[tuple[str, str]]:
@@ -66,6 +68,10 @@ def gaps(job: Job) -> Iterator[tuple[str, str]]:
             "accelerator), and the traces of two ranks that began to record at the same point.",
         )
     if ranks := ranks_without_replicas(job.members):
-        yield "replicas", f"{name_ranks(ranks)}: none were compared. Only those of DDP and DTensors can be."
+        yield (
+            "replicas",
+            f"{name_ranks(ranks)}: none were compared. That takes DDP or DTensors, this version's recorder, "
+            "and a few steps.",
+        )
     if count := max(member.replicas.parameters_left_out for member in job.members):
         yield "replicas", f"{plural(count, 'parameter')} could not be read, and so not be compared"
