@@ -58,7 +58,7 @@ std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
 void record_to(std::vector<std::shared_ptr<Trace>> traces, py::handle options) {
   if (!traces.empty()) {
     hook_autograd();
-    recording() ? void() : tracker.origins().reset();  // also where a trace is taken up again
+    recording() ? void() : tracker.origins().reset(Locked());  // also where a trace is taken up again
     tracker.values().repairs.set_on(options.attr("repair").cast<bool>());
   }
   // Audits are on by default only where they have passed on real hardware.
@@ -78,6 +78,7 @@ void record_to(std::vector<std::shared_ptr<Trace>> traces, py::handle options) {
 PYBIND11_MODULE(_vprof, module) {
   using namespace vprof;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using WithLock = py::call_guard<Locked>;
 
   py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace", py::module_local())
       .def(py::init(&make_trace))
@@ -99,20 +100,9 @@ PYBIND11_MODULE(_vprof, module) {
       .def("closed", &Trace::closed)
       .def("buffered_kinds", &Trace::buffered_kinds)
       .def("now", [](Trace& trace) { return trace.elapsed(this_thread().clock.now()); })
-      .def("mute",
-           [](Trace& trace, uint32_t record, double up_to) {
-             const Locked lock;
-             trace.mute(record, up_to);
-           })
-      .def("unmute_all",
-           [](Trace& trace) {
-             const Locked lock;
-             trace.unmute_all();
-           })
-      .def("mark_step", [](Trace& trace) {
-        const Locked lock;
-        trace.mark_step();
-      });
+      .def("mute", &Trace::mute, WithLock())
+      .def("unmute_all", &Trace::unmute_all, WithLock())
+      .def("mark_step", &Trace::mark_step, WithLock());
 
   module.def("install", &install);
   module.def("record_to", &record_to);

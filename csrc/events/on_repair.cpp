@@ -9,10 +9,6 @@ bool takes_a_copy(const Save& save) {
   return in_compiled_graph(save.site) || save.counted_checkpoint;
 }
 
-uint64_t key_of_swap(const Save& save) {
-  return mix(save.site ? save.site->key : 0, save.name ? save.name->name : "");
-}
-
 }  // namespace
 
 Restoration::Restoration(ThreadState& thread, Checkpoint* checkpoint)
@@ -27,7 +23,7 @@ Restoration::~Restoration() {
 
 Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
                                          const c10::Storage& storage) {
-  Entry& entry = entries_.emplace_back(Entry{save.serial, key_of_swap(save), old_values_of(save)});
+  Entry& entry = entries_.emplace_back(Entry{save.serial, save.place_key(), old_values_of(save)});
   const at::Tensor target = storage ? layout.view(storage) : at::Tensor();
   auto shares_it = [&](const auto& gradient) {
     return gradient.first == storage.unsafeGetStorageImpl() && overlaps(gradient.second, layout);

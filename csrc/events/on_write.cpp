@@ -267,14 +267,6 @@ void Write::note_data_of_weight(const c10::TensorImpl& tensor, const c10::Tensor
   }
 }
 
-void Write::on_error(const std::exception& error, const std::vector<at::Tensor>& arguments) {
-  std::vector<at::Tensor> targets;
-  for (const Target& target : targets_) {
-    targets.push_back(compat::borrow(*target.tensor));
-  }
-  tracker.checks().on_refused_operator(op_, targets, arguments, error);
-}
-
 void on_shrink(const c10::StorageImpl& storage, size_t new_bytes) {
   ThreadState& thread = this_thread();
   SitePtr site = thread.depth == 0 ? site_if_recording(thread) : SitePtr();

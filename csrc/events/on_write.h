@@ -117,9 +117,6 @@ class Write {
   // Before that, while autocast has casts.
   VPROF_RARE static void note_data_of_weight(const c10::TensorImpl& tensor, const c10::TensorImpl& values);
 
-  // The operator has raised. These are those of its arguments that still exist.
-  VPROF_RARE void on_error(const std::exception& error, const std::vector<at::Tensor>& arguments);
-
  private:
   struct Target {
     const c10::TensorImpl* tensor;

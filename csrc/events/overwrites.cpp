@@ -132,9 +132,9 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
                                   reinterpret_cast<uintptr_t>(counter));
     auto& history = made_[mix(mix(elements, save.version), save.is_parameter_watch ? save.serial : 0)];
     if (!history) {
-      const uint64_t key = mix(save.site ? save.site->key : 0, save.name ? save.name->name : "");
-      history = std::make_shared<OverwriteHistory>(OverwriteHistory::Subject{
-          layout, counter, save.version, key, save.device_stream().stream, save.is_parameter_watch});
+      history = std::make_shared<OverwriteHistory>(
+          OverwriteHistory::Subject{layout, counter, save.version, save.place_key(),
+                                    save.device_stream().stream, save.is_parameter_watch});
     }
     set_history(lock, save, history);
   }

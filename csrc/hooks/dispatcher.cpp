@@ -71,12 +71,12 @@ class BoxedKernel final : public c10::OperatorKernel {
       write.run([&] { handle.redispatchBoxed(keys & kBelowUs, stack); });
     } catch (const std::exception& error) {
       shielded([&] {
-        std::vector<at::Tensor> arguments;
+        std::vector<at::Tensor> arguments;  // those that still exist
         for (const c10::IValue& each :
              torch::jit::last(*stack, std::min(stack->size(), handle.schema().arguments().size()))) {
           compat::for_each_tensor(each, [&](const at::Tensor& tensor) { arguments.push_back(tensor); });
         }
-        write.on_error(error, arguments);
+        tracker.checks().on_refused_operator(writer->op, held, arguments, error);
       });
       throw;
     }

@@ -32,9 +32,4 @@ void LastWrites::forget(const void* key) {
   writes_.erase(key);
 }
 
-void LastWrites::clear() {
-  const Locked lock;
-  writes_ = {};
-}
-
 }  // namespace vprof

@@ -50,7 +50,7 @@ class ProtectedTensors {
   [[gnu::noinline]] void note(const c10::TensorImpl& tensor);
   // A Function has returned this tensor, which may be a view. It has no node where it needs no gradient.
   void note_function_output(const c10::TensorImpl& tensor, const Node* node, const SitePtr& site);
-  void clear();
+  void clear(const Locked&) { tensors_ = {}; }
 
   Origin origin_of_leaf(const c10::TensorImpl& leaf);
   // A view of a protected view is protected too, so this looks for the first of them. `write` is the site
@@ -128,7 +128,7 @@ class LastWrites {
     casts_began_.store(0, std::memory_order_relaxed),
         has_written_a_weight_.store(false, std::memory_order_relaxed);
   }
-  void clear();
+  void clear(const Locked&) { writes_ = {}; }
 
  private:
   std::atomic<uint64_t> casts_began_{0};
@@ -153,7 +153,7 @@ struct Origins {
   LastWrites last_writes;
 
   // Whenever recording begins or goes on after a pause, in which addresses may have been reused unseen.
-  void reset() { protected_tensors.clear(), last_writes.clear(); }
+  void reset(const Locked& lock) { protected_tensors.clear(lock), last_writes.clear(lock); }
 };
 
 }  // namespace vprof

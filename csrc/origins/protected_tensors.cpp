@@ -70,11 +70,6 @@ void ProtectedTensors::note_function_output(const c10::TensorImpl& tensor, const
   }
 }
 
-void ProtectedTensors::clear() {
-  const Locked lock;
-  tensors_ = {};
-}
-
 Origin ProtectedTensors::origin_of_leaf(const c10::TensorImpl& leaf) {
   const Locked lock;
   const auto known = tensors_.find(leaf.autograd_meta());

@@ -138,6 +138,8 @@ struct alignas(64) Save : SaveHead, SaveFlags, ByStorage, ByCounter {
   // Valid where storage() is not null.
   TensorLayout layout() const { return shared_layout->layout; }
   DeviceStream device_stream() const { return shared_layout->device_stream; }
+  // Equal for the saves that one site makes of one parameter, step after step.
+  uint64_t place_key() const { return mix(site ? site->key : 0, name ? name->name : ""); }
   Moment moment() const {
     check_live();
     return {SitePtr::reclaim_copy(site), nullptr, version, device_stream(), thread, time};

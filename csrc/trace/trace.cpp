@@ -140,9 +140,7 @@ void Trace::write_out() {
     symbols = symbols_.take_pending();
     evidence = evidence_.take_pending();
     for (uint64_t key : std::exchange(recounted_, {})) {
-      Recorded& recorded = recorded_.at(key);
-      recorded.dirty = false;
-      tallies.push_back(recorded);
+      tallies.push_back(recorded_.at(key));
     }
     status_.events += flushing_.events().size();
     count_checked(flushing_.events());
@@ -249,11 +247,6 @@ uint16_t Trace::intern(c10::Device device, int64_t stream) {
   return device_streams_[key] = id ? id : kUnknownDeviceStream;
 }
 
-// Findings that keep arising must not crowd out the error that ends the job.
-uint64_t Trace::evidence_quota(bool raised) const {
-  return raised ? quotas_.evidence_bytes - kIdentityReserve : quotas_.evidence_bytes / 4 * 3;
-}
-
 bool Trace::would_describe(uint64_t key, bool raised) const {
   lock_.check_held();
   return !evidence_full_[raised] && recorded_.count(key) == 0;
@@ -272,9 +265,7 @@ void Trace::add_values(uint64_t key, const Values& values) {
     recorded.tally.worst = values;
   }
   recorded.tally.worst.effect = effect;
-  if (!std::exchange(recorded.dirty, true)) {
-    recounted_.push_back(key);
-  }
+  recounted_.insert(key);
 }
 
 void Trace::withdraw_evidence(uint64_t key) {
@@ -308,7 +299,8 @@ bool Trace::add_evidence(uint64_t key, bool raised, Step step, uint64_t time, co
     return false;
   }
   if (!evidence_full_[raised]) {
-    evidence_.set_quota(evidence_quota(raised));
+    // Findings that keep arising must not crowd out the error that ends the job.
+    evidence_.set_quota(raised ? quotas_.evidence_bytes - kIdentityReserve : quotas_.evidence_bytes / 4 * 3);
     bool whole = true;
     std::string json = describe([&](const Site& site) {
       const uint32_t id = evidence_.intern_stack(site);
@@ -324,7 +316,7 @@ bool Trace::add_evidence(uint64_t key, bool raised, Step step, uint64_t time, co
     if (whole && json.size() <= kLongestRecord &&
         evidence_.fits(2 * sizeof(RecordHeader) + json.size() + sizeof(Tally))) {
       const uint32_t id = evidence_.add(RecordType::Evidence, json);
-      recorded_.emplace(key, Recorded{id, evidence_.size(), tally, false});
+      recorded_.emplace(key, Recorded{id, evidence_.size(), tally});
       evidence_.add(RecordType::Tally, bytes_of(tally));
       return true;
     }

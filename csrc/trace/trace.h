@@ -141,7 +141,6 @@ class Trace : public std::enable_shared_from_this<Trace> {
     uint32_t id;
     uint64_t offset;  // of the tally record
     Tally tally;
-    bool dirty;
   };
 
   template <typename Symbol>
@@ -153,7 +152,6 @@ class Trace : public std::enable_shared_from_this<Trace> {
   uint32_t intern(const OpName& op);
   VPROF_RARE uint16_t intern(c10::Device device, int64_t stream);
   uint32_t counted(uint32_t id);
-  uint64_t evidence_quota(bool raised) const;
   void count_checked(std::span<const Event> events);
   void drop_events();
   void write_out();
@@ -184,7 +182,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
   RecordTable evidence_;
   ska::flat_hash_map<uint64_t, uint16_t> device_streams_;
   ska::flat_hash_map<uint64_t, Recorded> recorded_;
-  std::vector<uint64_t> recounted_;
+  std::set<uint64_t> recounted_;  // the keys of those whose tallies have yet to be written
   ska::flat_hash_map<uint32_t, double> muted_;
   bool evidence_full_[2] = {};  // by `raised`
 
