@@ -123,11 +123,10 @@ class Runs:
         def is_done(process: Process) -> bool:
             return limit is not None and run.counts[process] >= limit
 
-        with self._run(purpose, {}, mode) as (run, show):
+        with self._run(purpose, {}, mode) as run:
             for step, noted in run.passes(is_done):
                 passes[step] = noted
                 count = max(run.counts.values())
-                show(count)
                 # Findings are read with a delay, and the passes of one that is yet unread must stay.
                 forgets = latest is None and len(passes) >= 2 * _PASSES_KEPT_BEFORE * len(run.counts)
                 if new := {finding.key for finding in run.findings(fresh=forgets)} - known:
@@ -174,9 +173,8 @@ class Runs:
         def is_done(process: Process) -> bool:
             return lost or (reference.status is None and self._has_reached(run, process))
 
-        with self._run(purpose, edited, mode) as (run, show):
+        with self._run(purpose, edited, mode) as run:
             for step, noted in run.passes(is_done):
-                show(max(run.counts.values()))
                 if step in reference.passes:
                     distances[step] = distance(reference.passes[step], noted)
                     state[step] = comparing.state_errors(reference.passes[step], noted)
@@ -251,12 +249,8 @@ class Runs:
         def is_done(process: Process) -> bool:
             return self._has_reached(run, process) or any(run.counts[process] > harm.step for harm in harms)
 
-        with self._run("the command as it is, to see how wrong it goes", {}, Mode(), repair=False) as (
-            run,
-            show,
-        ):
+        with self._run("the command as it is, to see how wrong it goes", {}, Mode(), repair=False) as run:
             for step, noted in run.passes(is_done):
-                show(max(run.counts.values()))
                 expected = reference.passes.get(step)
                 if expected and expected.gradients and noted.gradients:
                     compared.add(step[1])
@@ -266,15 +260,13 @@ class Runs:
         return first, len(compared)
 
     @contextmanager
-    def _run(
-        self, purpose: str, edited: Edited, mode: Mode, repair: bool = True
-    ) -> Iterator[tuple[Run, Callable[[int], None]]]:
+    def _run(self, purpose: str, edited: Edited, mode: Mode, repair: bool = True) -> Iterator[Run]:
         self.count += 1
         with (
             self._progress(f"run {self.count}: {purpose}") as show,
-            Run(self._command, edited, repair, mode) as run,
+            Run(self._command, edited, repair, mode, show).started() as run,
         ):
-            yield run, show
+            yield run
 
 
 def _up_to_refusal(run: Reference) -> Reference:

@@ -7,7 +7,7 @@ import subprocess
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -48,9 +48,16 @@ class Command(NamedTuple):
 
 
 class Run:
-    """Iterate over `passes()` inside a `with` block. Leaving the block ends the command."""
+    """Iterate over `passes()` inside `started()`. Leaving that block ends the command."""
 
-    def __init__(self, command: Command, edited: Mapping[str, bytes], repair: bool, mode: Mode) -> None:
+    def __init__(
+        self,
+        command: Command,
+        edited: Mapping[str, bytes],
+        repair: bool,
+        mode: Mode,
+        show: Callable[[int], None],
+    ) -> None:
         self.counts: dict[Process, int] = {}
         self.status: int | None = None  # None unless the command ended by itself
         self._command = command
@@ -59,20 +66,21 @@ class Run:
         copies = {path: command.copy_of(path) for path in edited}
         self._plan = Plan(str(command.folder / "socket"), copies, not command.supervision.is_confined, mode)
         self._edited = edited
+        self._show = show
         self._connections: dict[Connection, Process | None] = {}
         self._waiting: dict[Connection, float] = {}  # for an answer, and since when
         self._job: Job | None = None
         self._next_look = 0.0
 
-    def __enter__(self) -> "Run":
+    @contextmanager
+    def started(self) -> Iterator["Run"]:
         with ExitStack() as stack:
             try:
                 self._start(stack)
             except OSError as error:
                 name = error.filename or self._plan.socket
                 raise CannotVerify(f"cannot run the command: {name!r}: {error.strerror or error}") from error
-            self._cleanup = stack.pop_all()
-        return self
+            yield self
 
     def _start(self, stack: ExitStack) -> None:
         supervision = self._command.supervision
@@ -142,6 +150,7 @@ class Run:
         process = self._connections[connection] = self._connections[connection] or new
         self._waiting[connection] = time.monotonic()
         self.counts[process] = self.counts.get(process, 0) + 1
+        self._show(max(self.counts.values()))
         yield (process, self.counts[process] - 1), noted
 
     def job(self, fresh: bool = False) -> Job | None:
@@ -162,9 +171,6 @@ class Run:
         with open(self._command.folder / "output", "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_SHOWN))
             return file.read().decode(errors="replace").strip()
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     def _end(self) -> None:
         """The supervisor returns once every process of the command has ended."""

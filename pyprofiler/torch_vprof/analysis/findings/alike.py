@@ -7,16 +7,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from torch_vprof.analysis.findings.diagnose import judge
-from torch_vprof.analysis.findings.finding import Finding, Repairs, Share
-from torch_vprof.analysis.findings.merge import (
-    earliest,
-    harm,
-    merge,
-    preference,
-    sorted_names,
-    sorted_tensors,
-    with_worst,
-)
+from torch_vprof.analysis.findings.finding import Finding, Share
+from torch_vprof.analysis.findings.merge import harm, joined, merge, preference, with_worst
 from torch_vprof.trace.model import Identity
 from torch_vprof.trace.summaries import REMEMBERED_PATTERNS, Pattern, RecordSummary
 
@@ -42,13 +34,6 @@ def _join(group: list[tuple[Finding, RecordSummary]], identity: Identity) -> Fin
     first = min(places)
     shown = (summary for summary, place in zip(summaries, places, strict=True) if place == first)
     (finding,) = merge(filter(None, (judge(summary.decode(), identity) for summary in shown)))
-    return Finding(
-        example=with_worst(finding.example, list(dict.fromkeys(values))),
-        shares=(Share(identity.rank, sum(occurrences), min(first_steps), max(last_steps)),),
-        tensors=sorted_tensors(filter(None, tensors)),
-        saved_modules=sorted_names([name for verdict in verdicts for name in verdict.saved_modules]),
-        write_modules=sorted_names([name for verdict in verdicts for name in verdict.write_modules]),
-        raised=any(verdict.raised for verdict in verdicts),
-        repairs=Repairs.joined({verdict.repairs for verdict in verdicts}),
-        earliest=earliest(verdicts, first_steps),
-    )
+    example = with_worst(finding.example, list(dict.fromkeys(values)))
+    share = Share(identity.rank, sum(occurrences), min(first_steps), max(last_steps))
+    return joined(verdicts, example, (share,), filter(None, tensors), first_steps)

@@ -4,7 +4,7 @@ import math
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.node_state import is_ignored_state, is_own_scratch
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.trace.model import Evidence, Gradients
 
 # The square of such a number overflows single precision.
@@ -27,15 +27,11 @@ def _spoils_a_gradient(evidence: Evidence) -> bool:
     if evidence.values.state in ("equal", "disjoint") or is_ignored_state(evidence):
         return False
     # The recorder leaves these out. Older traces have them.
-    if evidence.stashed and _runs_in_backward(evidence):
+    if evidence.stashed and passes_through(evidence.write.stack, torch_facts.ENGINE_CALL):
         return False
     # Pinned memory changes with no writer in sight when a download that began before the save lands after it.
     writer_seen = evidence.write.time is not None
     return writer_seen or evidence.unpacked or not (evidence.pinned or is_own_scratch(evidence))
-
-
-def _runs_in_backward(evidence: Evidence) -> bool:
-    return any(runs(frame, torch_facts.ENGINE_CALL) for frame in evidence.write.stack)
 
 
 def _is_placeholder(gradients: Gradients) -> bool:

@@ -25,8 +25,7 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding.key, []).append(finding)
-    merged = [group[0] if len(group) == 1 else _join(group) for group in groups.values()]
-    merged = _without_explained(_with_writers_named(merged))
+    merged = _without_explained(_with_writers_named([_join(group) for group in groups.values()]))
     merged.sort(key=lambda finding: (not finding.raised, finding.first_step, finding.key))
     silent = [finding for finding in merged if finding.kind == "silent"]
     worst_first = iter(sorted(silent, key=lambda finding: -(finding.effect or 0)))
@@ -40,7 +39,7 @@ def _with_writers_named(findings: list[Finding]) -> list[Finding]:
     for unnamed in (finding for finding in findings if not finding.write.stack):
         same = next((finding for finding in named if _is_same_change(unnamed, finding)), unnamed)
         groups.setdefault(same.key, []).append(unnamed)
-    return [group[0] if len(group) == 1 else _join(group) for group in groups.values()]
+    return [_join(group) for group in groups.values()]
 
 
 def _is_same_change(unnamed: Finding, named: Finding) -> bool:
@@ -76,21 +75,37 @@ def _is_inside(silent: Finding, mismatch: Finding) -> bool:
 
 
 def _join(group: list[Finding]) -> Finding:
-    example = min(group, key=_preference).example
-    example = with_worst(example, [finding.example.evidence.values for finding in group])
-    return Finding(
-        example=example,
-        shares=_join_shares(share for finding in group for share in finding.shares),
-        tensors=sorted_tensors(tensor for finding in group for tensor in finding.tensors),
-        saved_modules=sorted_names(name for finding in group for name in finding.saved_modules),
-        write_modules=sorted_names(name for finding in group for name in finding.write_modules),
-        raised=any(finding.raised for finding in group),
-        repairs=Repairs.joined(finding.repairs for finding in group),
-        earliest=earliest(group, [finding.first_step for finding in group]),
+    if len(group) == 1:
+        return group[0]
+    values = [finding.example.evidence.values for finding in group]
+    shares = _join_shares(share for finding in group for share in finding.shares)
+    tensors = (tensor for finding in group for tensor in finding.tensors)
+    first_steps = [finding.first_step for finding in group]
+    return joined(
+        group, with_worst(min(group, key=_preference).example, values), shares, tensors, first_steps
     )
 
 
-def earliest(findings: Sequence[Finding], first_steps: Sequence[int]) -> Onset:
+def joined(
+    group: Sequence[Finding],
+    example: Example,
+    shares: tuple[Share, ...],
+    tensors: Iterable[TensorInfo],
+    first_steps: Sequence[int],
+) -> Finding:
+    return Finding(
+        example=example,
+        shares=shares,
+        tensors=sorted_tensors(tensors),
+        saved_modules=_sorted_names(frozenset(name for finding in group for name in finding.saved_modules)),
+        write_modules=_sorted_names(frozenset(name for finding in group for name in finding.write_modules)),
+        raised=any(finding.raised for finding in group),
+        repairs=Repairs.joined({finding.repairs for finding in group}),
+        earliest=_earliest(group, first_steps),
+    )
+
+
+def _earliest(findings: Sequence[Finding], first_steps: Sequence[int]) -> Onset:
     """Within the first step, the first by name. A change whose writer was named later gets that writer."""
     step = min(first_steps)
     first = min(
@@ -148,26 +163,15 @@ def preference(finding: Finding, harm: tuple[float, ...], first_step: int, time:
 def _join_shares(shares: Iterable[Share]) -> tuple[Share, ...]:
     by_rank: dict[int, Share] = {}
     for share in shares:
-        known = by_rank.get(share.rank)
-        by_rank[share.rank] = (
-            share
-            if known is None
-            else Share(
-                share.rank,
-                known.occurrences + share.occurrences,
-                min(known.first_step, share.first_step),
-                max(known.last_step, share.last_step),
-            )
-        )
+        if known := by_rank.get(share.rank):
+            steps = min(known.first_step, share.first_step), max(known.last_step, share.last_step)
+            share = Share(share.rank, known.occurrences + share.occurrences, *steps)
+        by_rank[share.rank] = share
     return tuple(sorted(by_rank.values()))
 
 
 def sorted_tensors(tensors: Iterable[TensorInfo]) -> tuple[TensorInfo, ...]:
     return tuple(sorted(set(tensors), key=_tensor_order))
-
-
-def sorted_names(names: Iterable[str]) -> tuple[str, ...]:
-    return _sorted_names(frozenset(names))
 
 
 # Ranks share the tuple, which also makes it cheap to send from a worker.

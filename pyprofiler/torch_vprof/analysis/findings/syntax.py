@@ -125,13 +125,12 @@ def as_write(node: ast.AST) -> Write | None:
         return _write("assignment", node.targets[0])
     if not isinstance(node, ast.Call):
         return None
-    for keyword in node.keywords:
-        if keyword.arg == "out":
-            return _write("out", keyword.value)
+    if out := keyword_value(node, "out"):
+        return _write("out", out)
     name = callee_name(node)
     if not name.endswith("_") or name.endswith("__"):
         return None
-    first = node.args[0] if node.args else next((k.value for k in node.keywords if k.arg == "input"), None)
+    first = node.args[0] if node.args else keyword_value(node, "input")
     if not isinstance(node.func, ast.Attribute):
         return _write("function", first, name) if first else None
     owner = ast.unparse(node.func.value)
@@ -147,6 +146,10 @@ def as_write(node: ast.AST) -> Write | None:
 def callee_name(call: ast.Call) -> str:
     """`relu`, for `relu(x)` and `F.relu(x)` alike."""
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def keyword_value(call: ast.Call, name: str) -> ast.expr | None:
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
 
 
 def _is_literal(node: ast.expr) -> bool:

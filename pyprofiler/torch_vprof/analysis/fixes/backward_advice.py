@@ -4,7 +4,7 @@ from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.locations import at, exactly_at, locate
 from torch_vprof.analysis.findings.stacks import passes_through
-from torch_vprof.trace.model import Evidence, Moment
+from torch_vprof.trace.model import Evidence
 
 
 def advise_recompute_mismatch(example: Example) -> str:
@@ -16,7 +16,8 @@ def advise_recompute_mismatch(example: Example) -> str:
             f"Switch off any cache that grows inside {call}, as with `use_cache=False`, or update it "
             "outside. Backward runs that function again, and a tensor came out longer the second time."
         )
-    if evidence.differs != "values" and any(map(_depends_on_mode, (first, second))):
+    both = first.stack + second.stack
+    if evidence.differs != "values" and passes_through(both, *torch_facts.LAYERS_WITH_A_MODE):
         return (
             f"Call `eval()` or `train()` only after backward. Backward runs the function of {call} again, "
             "and a dropout or batch norm in it then worked otherwise, as it does when its mode is switched."
@@ -48,10 +49,6 @@ def _has_grown(evidence: Evidence) -> bool:
     )
     grown = sorted(new - old for old, new in zip(before, after, strict=True))
     return in_place and grown[0] >= 0 and grown[-1] > 0
-
-
-def _depends_on_mode(save: Moment) -> bool:
-    return passes_through(save.stack, *torch_facts.LAYERS_WITH_A_MODE)
 
 
 def advise_shared_gradient(example: Example) -> str:

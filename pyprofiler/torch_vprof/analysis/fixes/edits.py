@@ -73,21 +73,15 @@ class Source:
 
     def running(self, frame: Frame) -> ast.expr | ast.stmt | None:
         """The expression that the frame was running, or the statement where that is all that is known."""
-        nodes = [node for node in ast.walk(self.tree) if isinstance(node, ast.expr | ast.stmt)]
-        if frame.column is None:
-            found: list[ast.expr | ast.stmt] = [
-                node
-                for node in nodes
-                if isinstance(node, ast.stmt) and node.lineno <= frame.line <= (node.end_lineno or 0)
-            ]
-        else:
+
+        def fits(node: ast.expr | ast.stmt) -> bool:
+            if frame.column is None:
+                return isinstance(node, ast.stmt) and node.lineno <= frame.line <= (node.end_lineno or 0)
+            ends_alike = (node.end_lineno, node.end_col_offset) == (frame.end_line, frame.end_column)
             # In a chain of calls over several lines, a frame starts at its own method's name.
-            found = [
-                node
-                for node in nodes
-                if (node.end_lineno, node.end_col_offset) == (frame.end_line, frame.end_column)
-                and (node.lineno, node.col_offset) <= (frame.line, frame.column)
-            ]
+            return ends_alike and (node.lineno, node.col_offset) <= (frame.line, frame.column)
+
+        found = [node for node in ast.walk(self.tree) if isinstance(node, ast.expr | ast.stmt) and fits(node)]
         return found[-1] if found else None
 
     def operations(self, frame: Frame) -> list[ast.expr | ast.stmt]:

@@ -32,12 +32,13 @@ _NAN_SOURCES = {
         "entry of each row unmasked."
     ),
 }
+_NAN_OF_ANY_NODE = "Look for an infinite or NaN value among its inputs, or an infinite gradient."
 
 
 def advise_freed_graph(example: Example) -> str:
     evidence = example.evidence
     forward, first, second = at(example.saved), at(example.write), at(example.read)
-    if _in_checkpoint_backward(example):
+    if passes_through(evidence.write.stack, torch_facts.REENTRANT_CHECKPOINT_BACKWARD):
         return (
             f"Pass `use_reentrant=False` to `checkpoint`, or pass the tensor made{forward} to it as an "
             "argument. Each reentrant checkpoint runs a backward pass of its own, and the first to reach a "
@@ -56,10 +57,6 @@ def advise_freed_graph(example: Example) -> str:
         f"not reach the forward{forward}, as with a hidden state or a running loss that is carried over, "
         "`.detach()` that result instead."
     )
-
-
-def _in_checkpoint_backward(example: Example) -> bool:
-    return passes_through(example.evidence.write.stack, torch_facts.REENTRANT_CHECKPOINT_BACKWARD)
 
 
 def reentrant_remedies(finding: Finding, read: Reader) -> Iterator[Remedy]:
@@ -109,9 +106,5 @@ def advise_nan(example: Example) -> str:
     hints = [
         (len(name), hint) for names, hint in _NAN_SOURCES.items() for name in names if stem.startswith(name)
     ]
-    hint = (
-        max(hints)[1]
-        if hints
-        else "Look for an infinite or NaN value among its inputs, or an infinite gradient."
-    )
+    _, hint = max(hints, default=(0, _NAN_OF_ANY_NODE))
     return f"{where} {hint} Masking the result with `torch.where` does not help, since NaN times 0 is NaN."

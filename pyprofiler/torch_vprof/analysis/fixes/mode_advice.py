@@ -3,11 +3,11 @@
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.example import Example
 from torch_vprof.analysis.findings.locations import at
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 
 
 def is_decorated(example: Example) -> bool:
-    return any(runs(frame, torch_facts.GRAD_MODE_DECORATOR) for frame in example.write.below[-3:])
+    return passes_through(example.write.below[-3:], torch_facts.GRAD_MODE_DECORATOR)
 
 
 def advise_inference_tensor(example: Example) -> str:

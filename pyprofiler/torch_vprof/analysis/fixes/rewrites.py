@@ -82,9 +82,7 @@ def out_of_place(example: Example, read: Reader) -> Remedy:
     risk = safety.of_hiding(written, rebinds)
     if why == _NEW_TENSOR and not method.startswith("masked_"):
         risk = risk or safety.of_promotion(statement, written)
-    return vague._replace(action=action, why=why, caveat="" if source.is_whole else IF_SHARED)._replace(
-        edits=edits, risk=risk
-    )
+    return Remedy(action, why, "" if source.is_whole else IF_SHARED, vague.line, edits, risk)
 
 
 def _in_words(write: Write, target: str, is_alone: bool) -> str:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.syntax import as_write
+from torch_vprof.analysis.findings.syntax import as_write, keyword_value
 from torch_vprof.analysis.fixes.edits import Edit, Edits, Source
 
 # Any other expression makes a new tensor that nobody else could write to, or no tensor at all.
@@ -15,27 +15,26 @@ _NO_TENSORS = ("dim", "keepdim", "dtype", "device", "eps", "p", "reduction", "tr
 
 def written_parts(source: Source, node: ast.AST) -> set[ast.AST]:
     """All that lies inside the target of a write. A clone there would take the write, and lose it."""
-    targets: list[ast.AST] = []
+    targets: list[ast.AST | None] = []
     for each in ast.walk(node):
         if isinstance(getattr(each, "ctx", None), ast.Store):
             targets.append(each)
-        elif isinstance(each, ast.Call) and any(map(_asks_for_inplace, each.keywords)):
+        elif isinstance(each, ast.Call) and _asks_for_inplace(each):
             targets += each.args[:1]
         elif isinstance(each, ast.Call) and (write := as_write(each)):
             owner = each.func.value if isinstance(each.func, ast.Attribute) else None
             if write.form == "out":
-                targets += [keyword.value for keyword in each.keywords if keyword.arg == "out"]
+                targets.append(keyword_value(each, "out"))
             elif owner and not _is_module(source, owner):
                 targets.append(owner)
             else:
-                targets += each.args[:1] or [
-                    keyword.value for keyword in each.keywords if keyword.arg == "input"
-                ]
-    return {part for target in targets for part in ast.walk(target)}
+                targets += each.args[:1] or [keyword_value(each, "input")]
+    return {part for target in targets if target for part in ast.walk(target)}
 
 
-def _asks_for_inplace(keyword: ast.keyword) -> bool:
-    return keyword.arg == torch_facts.INPLACE_ARGUMENT.text and ast.unparse(keyword.value) != "False"
+def _asks_for_inplace(call: ast.Call) -> bool:
+    flag = keyword_value(call, torch_facts.INPLACE_ARGUMENT.text)
+    return flag is not None and ast.unparse(flag) != "False"
 
 
 def shared_operands(source: Source, node: ast.AST, may_be_method: bool) -> list[list[ast.expr]]:

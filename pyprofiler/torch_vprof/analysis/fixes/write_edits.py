@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from torch_vprof import torch_facts
-from torch_vprof.analysis.findings.syntax import Write, as_write, callee_name
+from torch_vprof.analysis.findings.syntax import Write, as_write, callee_name, keyword_value
 from torch_vprof.analysis.fixes.edits import Edit, Edits, Source
 
 _INPLACE = torch_facts.INPLACE_ARGUMENT.text
@@ -93,21 +93,16 @@ def stop_reentering(source: Source, node: ast.AST) -> Iterator[Edit]:
 
 def _reentrant_call(source: Source, statement: ast.stmt) -> ast.Call | None:
     """Python 3.10 gives only the statement, in which any other call may enclose the checkpoint's."""
-    flags = {
-        each: [ast.unparse(keyword.value) for keyword in each.keywords if keyword.arg == "use_reentrant"]
-        for each in ast.walk(statement)
-        if isinstance(each, ast.Call)
-    }
-    calls = [call for call, flag in flags.items() if flag != ["False"]]
+    flags = {n: keyword_value(n, "use_reentrant") for n in ast.walk(statement) if isinstance(n, ast.Call)}
+    calls = [call for call, flag in flags.items() if flag is None or ast.unparse(flag) != "False"]
     named = calls_of(source, "checkpoint")
     found = [call for call in calls if flags[call]] or [call for call in calls if call in named] or calls
     return found[0] if len(found) == 1 else None
 
 
 def pass_false(source: Source, call: ast.Call, option: str) -> Edit:
-    for keyword in call.keywords:
-        if keyword.arg == option:
-            return source.replace(keyword.value, "False")
+    if given := keyword_value(call, option):
+        return source.replace(given, "False")
     last = source.end(_arguments(call)[-1])
     line, column = source.end(call)
     # The span of an argument leaves out the brackets around it.

@@ -1,17 +1,12 @@
 """What sets ranks apart within a job."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from torch_vprof import torch_facts
+from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.job.job import Member
 from torch_vprof.trace.model import Evidence, Trace
-
-if TYPE_CHECKING:
-    from torch_vprof.analysis.findings.finding import Finding
 
 # The world size may come from an environment variable with any value, and listing a billion missing ranks
 # would exhaust memory.
@@ -20,29 +15,21 @@ _LARGEST_WORLD = 1 << 20
 _SIGNALS = ("KeyboardInterrupt", torch_facts.ELASTIC_SIGNAL_ERROR.text)
 
 
-class Span(NamedTuple):
-    """Consecutive numbers, both ends included."""
-
-    first: int
-    last: int
-
-    def format(self, between: str = "-") -> str:
-        return str(self.first) if self.first == self.last else f"{self.first}{between}{self.last}"
+def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and the last of each run of consecutive numbers."""
+    distinct = set(numbers)
+    firsts = sorted(number for number in distinct if number - 1 not in distinct)
+    lasts = sorted(number for number in distinct if number + 1 not in distinct)
+    return list(zip(firsts, lasts, strict=True))
 
 
-def spans(numbers: Iterable[int]) -> list[Span]:
-    found: list[Span] = []
-    for number in sorted(set(numbers)):
-        if found and found[-1].last == number - 1:
-            found[-1] = Span(found[-1].first, number)
-        else:
-            found.append(Span(number, number))
-    return found
+def format_spans(numbers: Iterable[int], between: str = "-") -> list[str]:
+    return [str(first) if first == last else f"{first}{between}{last}" for first, last in spans(numbers)]
 
 
 def format_ranges(ranks: Iterable[int]) -> str:
     """Write ranks as `0-616, 618-1023`."""
-    return ", ".join(span.format() for span in spans(ranks))
+    return ", ".join(format_spans(ranks))
 
 
 def workers(members: Sequence[Member]) -> Sequence[Member]:

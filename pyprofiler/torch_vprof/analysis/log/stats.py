@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -33,13 +34,13 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """The count and size of a group of events. Fields that its table does not group by are None."""
+    """The count and size of a group of events. Fields that its table does not group by are empty."""
 
     ranks: tuple[int, ...]
     count: int
     at: Line
     op: str | None = None
-    saved: Line | None = None
+    saved: Line = Line()  # noqa: RUF009
     tensor: str | None = None
     sizes: Sizes = Sizes()  # noqa: RUF009
 
@@ -63,18 +64,16 @@ class Profile:
 def profile_job(job: Job, scheduler: object = None, progress: Progress | None = None) -> Profile:
     profiles, unreadable = map_rings(_profile, job, scheduler, progress)
 
-    def per_rank(table: Callable[[Profile], Sequence[Row]]) -> tuple[Row, ...]:
-        rows = total(
-            (row for profile in profiles for row in table(profile)), lambda row: (row.ranks, row.key)
-        )
+    def per_rank(
+        tables: Iterable[Sequence[Row]], order: Callable[[list[Row]], list[Row]] = list
+    ) -> tuple[Row, ...]:
+        rows = order(total(chain.from_iterable(tables), lambda row: (row.ranks, row.key)))
         return tuple(sorted(rows, key=lambda row: row.ranks))
 
     return Profile(
-        writes=per_rank(lambda profile: profile.writes),
-        saves=tuple(
-            sorted(largest_first(per_rank(lambda profile: profile.saves)), key=lambda row: row.ranks)
-        ),
-        near_misses=per_rank(lambda profile: profile.near_misses),
+        writes=per_rank(profile.writes for profile in profiles),
+        saves=per_rank((profile.saves for profile in profiles), largest_first),
+        near_misses=per_rank(profile.near_misses for profile in profiles),
         steps=tuple(step for profile in profiles for step in profile.steps),
         coverage=tuple(coverage for profile in profiles for coverage in profile.coverage),
         unreadable=unreadable,

@@ -35,7 +35,7 @@ def saves_by_step(profile: Profile) -> Table:
 def near_misses(profile: Profile) -> Table:
     rows = []
     for rank, row, partial in _ranked(profile.near_misses, profile):
-        saved = row.saved or Line()
+        saved = row.saved
         rows.append((rank, *row.at[:2], row.op, *saved[:2], row.tensor, saved.module, row.count, partial))
     places = "write_file", "write_line", "write_op", "saved_file", "saved_line"
     return Table(("rank", *places, "tensor", "module", "count", "partial"), rows)

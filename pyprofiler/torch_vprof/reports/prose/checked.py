@@ -7,7 +7,7 @@ from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.job.ranks import idle_ranks, workers
 from torch_vprof.reports.prose import replicas
 from torch_vprof.reports.prose.blind_spots import describe
-from torch_vprof.reports.prose.wording import name_ranks, plural, utc
+from torch_vprof.reports.prose.wording import first_few, name_ranks, plural, utc
 from torch_vprof.trace.model import Trace
 
 _NAMED = 3
@@ -77,6 +77,4 @@ def _between(counts: set[int]) -> str:
 
 
 def _few(names: Iterable[str | None]) -> str:
-    distinct = list(dict.fromkeys(filter(None, names)))
-    more = f" and {len(distinct) - _NAMED:,} more" if len(distinct) > _NAMED else ""
-    return ", ".join(distinct[:_NAMED]) + more
+    return first_few(list(dict.fromkeys(filter(None, names))), _NAMED)

@@ -30,10 +30,6 @@ class Life(NamedTuple):
     begins_with_write: bool = False
 
 
-def _always(saved: str | None, written: str | None, read: str | None) -> Callable[[Evidence], Life]:
-    return lambda evidence: Life(saved, written, read)
-
-
 def _life_of_a_save(evidence: Evidence) -> Life:
     if evidence.cached:
         return Life("kept", "written", "needed to recompute")
@@ -191,7 +187,7 @@ KINDS = {
         headline=_mismatch_headline,
         sides=sides.save_and_checkpoint,
         remedies=in_words(advise_recompute_mismatch),
-        life=_always("saved", None, "recomputed"),
+        life=lambda evidence: Life("saved", None, "recomputed"),
         note=_mismatch_note,
         messages=tuple(phrase.text for phrase in torch_facts.RECOMPUTATION_ERRORS),
     ),
@@ -206,21 +202,21 @@ KINDS = {
         headline=lambda evidence: "backward needed a graph that an earlier backward had freed",
         sides=sides.save_and_two_backwards,
         remedies=in_words(advise_freed_graph),
-        life=_always("saved", "freed", "needed again"),
+        life=lambda evidence: Life("saved", "freed", "needed again"),
         messages=(torch_facts.FREED_GRAPH_ERROR,),
     ),
     "reentrant_checkpoint": FindingKind(
         headline=_reentrant_headline,
         sides=sides.checkpoint_and_backward,
         remedies=reentrant_remedies,
-        life=_always("checkpoint", None, "backward"),
+        life=lambda evidence: Life("checkpoint", None, "backward"),
         messages=(torch_facts.REENTRANT_GRAD_ERROR, torch_facts.READY_TWICE_ERROR.text),
     ),
     "ready_twice": FindingKind(
         headline=_ready_twice_headline,
         sides=sides.two_backwards,
         remedies=in_words(refusal_advice.advise_ready_twice),
-        life=_always("backward", None, "backward again"),
+        life=lambda evidence: Life("backward", None, "backward again"),
         messages=(torch_facts.READY_TWICE_ERROR.text,),
     ),
     "forbidden_write": FindingKind(
@@ -256,7 +252,7 @@ KINDS = {
         ),
         sides=sides.save_and_freeing,
         remedies=in_words(refusal_advice.advise_freed_storage),
-        life=_always("saved", "freed", "read"),
+        life=lambda evidence: Life("saved", "freed", "read"),
         note=lambda finding: "" if finding.raised else _UNCHECKED_READ,
         messages=tuple(phrase.text for phrase in torch_facts.FREED_STORAGE_ERRORS),
     ),
@@ -264,14 +260,14 @@ KINDS = {
         headline=replicas.headline,
         sides=replicas.sides,
         remedies=in_words(advise_drift),
-        life=_always(None, None, None),
+        life=lambda evidence: Life(None, None, None),
         note=replicas.note,
     ),
     "nan": FindingKind(
         headline=lambda evidence: f"{evidence.node or 'a backward node'} returned the first NaN",
         sides=sides.forward_and_backward,
         remedies=in_words(advise_nan),
-        life=_always("forward", None, "backward"),
+        life=lambda evidence: Life("forward", None, "backward"),
     ),
 }
 _FROM_A_NEWER_RELEASE = FindingKind(

@@ -13,7 +13,7 @@ from torch_vprof.analysis.job.job import Job, Member, OtherRun
 from torch_vprof.analysis.job.ranks import idle_ranks, last_raised, workers
 from torch_vprof.reports.prose import checked, kinds, repair
 from torch_vprof.reports.prose.errors import errors, escapes, is_unexplained
-from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural, scope, utc
+from torch_vprof.reports.prose.wording import file_and_line, first_few, name_ranks, plural, scope, utc
 from torch_vprof.trace.model import Frame, Status
 
 if TYPE_CHECKING:  # the ring needs numpy
@@ -256,12 +256,8 @@ def _unchecked(job: Job) -> str:
 
 
 def _other_run(run: OtherRun) -> str:
-    start = utc(run.start)
-    more = f" and {len(run.paths) - 1:,} more" if len(run.paths) > 1 else ""
-    return (
-        f"not shown: {plural(run.findings, 'finding')} in {plural(len(run.ranks), 'rank')}, started {start}, "
-        f"in {', '.join(run.paths[:1])}{more}"
-    )
+    found = f"{plural(run.findings, 'finding')} in {plural(len(run.ranks), 'rank')}"
+    return f"not shown: {found}, started {utc(run.start)}, in {first_few(run.paths, 1)}"
 
 
 def _some(label: str, lines: list[str], most: int = _LISTED) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ import re
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.finding import Finding
 from torch_vprof.analysis.findings.handlers import without_handlers
-from torch_vprof.analysis.findings.stacks import runs
+from torch_vprof.analysis.findings.stacks import passes_through
 from torch_vprof.analysis.fixes.refusal_advice import is_overlap
 from torch_vprof.reports.prose.wording import fold_names, how_wrong, name_modules, plural
 from torch_vprof.trace.model import Evidence
@@ -36,11 +36,7 @@ def subject(evidence: Evidence) -> str:
     )
     if module and in_layer and role in ("input", "output"):
         return f"the {role} of {name_modules((module,))}"
-    if (
-        any(runs(frame, torch_facts.CHECKPOINT) for frame in callees)
-        and not evidence.hooked
-        and evidence.role is None
-    ):
+    if passes_through(callees, torch_facts.CHECKPOINT) and not evidence.hooked and evidence.role is None:
         return "an input of a checkpoint"
     operator = _operator(evidence.node)
     if operator and role:

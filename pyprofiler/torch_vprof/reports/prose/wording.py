@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 
 from torch_vprof import torch_facts
 from torch_vprof.analysis.findings.finding import Finding
-from torch_vprof.analysis.job.ranks import spans
+from torch_vprof.analysis.job.ranks import format_spans
 from torch_vprof.trace.model import Frame
 
 _NAMES_SHOWN = 4
@@ -23,6 +23,11 @@ def times(count: int) -> str:
     return "once" if count == 1 else f"{count:,} times"
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def utc(unix_ns: int) -> str:
     return datetime.fromtimestamp(unix_ns // 10**9, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
 
@@ -30,7 +35,7 @@ def utc(unix_ns: int) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-616, 618-1023`."""
     distinct = set(ranks)
-    ranges = [span.format() for span in spans(distinct)]
+    ranges = format_spans(distinct)
     more = f" and more ({len(distinct):,} in all)" if len(ranges) > _RANGES_SHOWN else ""
     return f"rank{'' if len(distinct) == 1 else 's'} {', '.join(ranges[:_RANGES_SHOWN])}{more}"
 
@@ -46,11 +51,10 @@ def fold_names(names: Iterable[str]) -> str:
             groups.setdefault(name, set())
     folded = []
     for key, numbers in groups.items():
-        ranges = ",".join(span.format("..") for span in spans(numbers))
+        ranges = ",".join(format_spans(numbers, ".."))
         middle = ranges if len(numbers) == 1 else f"{{{ranges}}}"
         folded.append(key if isinstance(key, str) else key[0] + middle + key[1])
-    more = f" and {len(folded) - _NAMES_SHOWN:,} more" if len(folded) > _NAMES_SHOWN else ""
-    return ", ".join(folded[:_NAMES_SHOWN]) + more
+    return first_few(folded, _NAMES_SHOWN)
 
 
 def name_modules(names: tuple[str, ...]) -> str:

@@ -7,7 +7,7 @@ from torch_vprof.analysis.job.job import Job
 from torch_vprof.analysis.job.ranks import format_ranges
 from torch_vprof.analysis.log.events import Line
 from torch_vprof.analysis.log.history import Entry, History
-from torch_vprof.analysis.log.stats import Profile, Row, Sizes, Step, largest_first, total
+from torch_vprof.analysis.log.stats import Profile, Sizes, Step, largest_first, total
 from torch_vprof.reports.prose.overview import log_notes
 from torch_vprof.reports.prose.safe import cell_width, terminal_text
 from torch_vprof.reports.prose.wording import file_and_line, name_ranks, plural
@@ -76,8 +76,8 @@ def render_stats(job: Job, profile: Profile, top: int) -> str:
             "Near misses (a live save was overwritten, but never read)",
             ["count", "saved at", "written at", "operator"],
             [
-                (row.ranks, [f"{row.count:,}", _where(_saved(row)), _where(row.at), row.op or "-"])
-                for row in total(profile.near_misses, lambda row: (row.at, _saved(row)[:2]))
+                (row.ranks, [f"{row.count:,}", _where(row.saved), _where(row.at), row.op or "-"])
+                for row in total(profile.near_misses, lambda row: (row.at, row.saved[:2]))
             ],
         ),
     )
@@ -156,10 +156,6 @@ def _table(head: list[str], body: list[list[str]]) -> Iterator[str]:
             padding = " " * (width - cell_width(cell))
             line += f"  {padding}{cell}" if title in _NUMBERS else f"  {cell}{padding}"
         yield line.rstrip()
-
-
-def _saved(row: Row) -> Line:
-    return row.saved or Line()
 
 
 def _where(line: Line) -> str:
