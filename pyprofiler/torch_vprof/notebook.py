@@ -46,7 +46,8 @@ class _Notebook:
         try:
             # Recording stays on, since backward may run in a later cell than forward. After an error a device
             # may hang in a collective, so nothing waits for it then.
-            job = ending.finish(self.settings, wait=error is None, stop=False)
+            RECORDER.finish(self.settings, wait=error is None)
+            job = self.settings.load_job([file]) if (file := output.file) else None
             # A FindingError holds its findings, and an error that left a `record()` block has them as a note.
             shown = "".join(format_exception_only(error)) if error else ""
             if job and (new := [each for each in job.findings if render_findings([each]) not in shown]):

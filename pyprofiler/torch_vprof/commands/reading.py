@@ -92,15 +92,6 @@ def load(paths: Sequence[str], **options: Any) -> "Job":
         gc.enable()
 
 
-def warn_of_omissions(job: "Job") -> None:
-    """Say on standard error what a format for programs would let a person miss."""
-    from torch_vprof.reports.prose.overview import warnings
-    from torch_vprof.reports.prose.safe import terminal_text
-
-    for note in warnings(job):
-        click.echo(f"vprof: {terminal_text(note)}", err=True)
-
-
 def to_stdout(output: str | None) -> bool:
     return output in (None, "-")
 

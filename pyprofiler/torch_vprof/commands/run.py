@@ -53,7 +53,31 @@ def run(command: tuple[str, ...], **options: Any) -> None:
     COMMAND is train.py, python ..., torchrun ..., accelerate launch ... or any other. Exits as it did.
     With --strict, a 0 becomes 1 after a finding that PyTorch let pass, and 2 if one may have gone unrecorded.
     """
-    _record(command, settings_of(project(), **options), options["output"])
+    from torch_vprof.commands.relay import CannotRun, stand_in_for
+
+    settings = settings_of(project(), **options)
+    if settings.strict and sys.platform != "linux":
+        raise click.UsageError("--strict cannot pass here, because only Linux is recorded")
+
+    def report() -> int:
+        job = _job(settings)
+        with suppress(OSError):  # a closed pipe must not alter the exit status
+            if stdio.has_stderr():
+                _print_findings(job, options["output"])
+        if not settings.strict:
+            return 0
+        # The program may have caught the error, or a shell may have dropped its status.
+        if job and any(finding.let_pass for finding in job.findings):
+            return 1
+        if job is None or not any(trace.saves or trace.passes for trace in job.traces):
+            return 2
+        return 2 if job.dropped_evidence else 0
+
+    try:
+        stand_in_for(resolved(list(command)), recording_environment(settings), afterwards=report)
+    except CannotRun as error:
+        click.echo(f"vprof: cannot run {command[0]!r}: {error.strerror}. Check the name and PATH.", err=True)
+        sys.exit(127 if error.errno == errno.ENOENT else 126)
 
 
 def settings_of(
@@ -73,33 +97,6 @@ def settings_of(
         return checked_settings(output, run_id=uuid.uuid4().hex, **flags)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-
-
-def _record(command: tuple[str, ...], settings: Settings, output: str) -> None:
-    from torch_vprof.commands.relay import CannotRun, stand_in_for
-
-    if settings.strict and sys.platform != "linux":
-        raise click.UsageError("--strict cannot pass here, because only Linux is recorded")
-
-    def report() -> int:
-        job = _job(settings)
-        with suppress(OSError):  # a closed pipe must not alter the exit status
-            if stdio.has_stderr():
-                _print_findings(job, output)
-        if not settings.strict:
-            return 0
-        # The program may have caught the error, or a shell may have dropped its status.
-        if job and any(finding.let_pass for finding in job.findings):
-            return 1
-        if job is None or not any(trace.saves or trace.passes for trace in job.traces):
-            return 2
-        return 2 if job.dropped_evidence else 0
-
-    try:
-        stand_in_for(resolved(list(command)), recording_environment(settings), afterwards=report)
-    except CannotRun as error:
-        click.echo(f"vprof: cannot run {command[0]!r}: {error.strerror}. Check the name and PATH.", err=True)
-        sys.exit(127 if error.errno == errno.ENOENT else 126)
 
 
 def recording_environment(settings: Settings) -> dict[str, str]:

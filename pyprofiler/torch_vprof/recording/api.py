@@ -60,7 +60,8 @@ def record(
         path, nan=bool(nan), deep=bool(deep), repair=bool(repair), on_finding=on_finding, **options
     )
     with shielded():
-        if cells.claim(settings.path):  # a cell that was fixed and run again must not show its old findings
+        # A cell that was fixed and run again must not show its old findings.
+        if cells.succeed("record", settings.path, True):
             RECORDER.finish(settings, wait=True)
     return Recording(settings)
 
@@ -78,7 +79,7 @@ class Recording:
         """Start recording, unless this object is recording already."""
         if not self._entered:
             # A cell that failed before its stop() has left one on, and may have lost its name by now.
-            if earlier := cells.succeed(self._settings.path, self):
+            if earlier := cells.succeed("start", self._settings.path, self):
                 earlier.stop()
             self._enter()
             atexit.register(self._at_exit)

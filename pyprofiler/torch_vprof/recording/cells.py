@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-_last_cells: dict[str, int] = {}
-_last_starts: dict[str, tuple[int, Any]] = {}
+_last_uses: dict[tuple[str, str], tuple[int, Any]] = {}
 
 
 def cell_name(file: str) -> str | None:
@@ -17,21 +16,12 @@ def cell_name(file: str) -> str | None:
     return " ".join(words) if words else None
 
 
-def claim(path: str) -> bool:
-    """Note that the running cell records to this path, and tell whether an earlier cell did so last."""
-    if (shell := _shell()) is None:
-        return False
-    cell: int = shell.execution_count
-    earlier, _last_cells[path] = _last_cells.get(path, cell), cell
-    return earlier != cell
-
-
-def succeed(path: str, recording: _T) -> _T | None:
-    """Note that the running cell starts this recording, and give an earlier cell's at the same path."""
+def succeed(use: str, path: str, value: _T) -> _T | None:
+    """Note that the running cell makes this use of a path. If an earlier cell did so last, give its value."""
     if (shell := _shell()) is None:
         return None
-    cell, earlier = _last_starts.get(path, (None, None))
-    _last_starts[path] = shell.execution_count, recording
+    cell, earlier = _last_uses.get((use, path), (None, None))
+    _last_uses[use, path] = shell.execution_count, value
     return None if cell == shell.execution_count else earlier
 
 

@@ -1,7 +1,7 @@
 """How a recording ends, whether `record()`, `VPROF_RECORD`, a notebook or pytest has started it.
 
 The recorder first hears of the error, if there is one. Then its diagnosis is attached to PyTorch's own
-exception, or the trace is completed and its findings go to the caller, who knows where to show them.
+exception, unless the caller completes the trace and shows the findings itself.
 """
 
 import multiprocessing
@@ -9,7 +9,6 @@ import sys
 
 from torch_vprof.analysis.findings.diagnose import judge
 from torch_vprof.analysis.findings.merge import merge
-from torch_vprof.analysis.job.job import Job
 from torch_vprof.recording.output import Output
 from torch_vprof.recording.own_errors import shielded, warn
 from torch_vprof.recording.process_text import described
@@ -34,12 +33,6 @@ def note_escape(error: BaseException, settings: Settings) -> None:
     is_child = RECORDER.is_forked or multiprocessing.parent_process() is not None
     if is_child and isinstance(error, Exception) and (output := RECORDER.output(settings)):
         output.note_escape(described(type(error), error, causes=0))
-
-
-def finish(settings: Settings, wait: bool, stop: bool) -> Job | None:
-    """Complete the trace and analyse it. None where it has no file."""
-    output = RECORDER.finish(settings, wait, stop)
-    return settings.load_job([file]) if output and (file := output.file) else None
 
 
 def explain_last_error(settings: Settings) -> None:

@@ -25,9 +25,7 @@ _MOST_METHODS = 64
 
 def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
     unique = {id(module): module for module in modules}
-    children = {
-        id(child) for module in unique.values() for _, child in members(module, torch_facts.SUBMODULES.text)
-    }
+    children = {id(child) for module in unique.values() for child in submodules(module).values()}
     trees = [list(walk(module)) for key, module in unique.items() if key not in children]
     # What several models share takes its name from the largest, and never from a traced graph.
     trees.sort(key=lambda tree: (torch_facts.GRAPH_MODULE.text in _class_names(tree[0][1]), -len(tree)))
@@ -45,7 +43,7 @@ def name_all(modules: Sequence[object], parameters: Sequence[object]) -> Names:
         for name, module in tree:
             labels.setdefault(id(module), (module, _encoded(name), _encoded(_class_names(module)[0])))
             for kind in (torch_facts.PARAMETERS.text, torch_facts.BUFFERS.text):
-                for attribute, tensor in members(module, kind):
+                for attribute, tensor in members(module, kind).items():
                     is_parameter = kind == torch_facts.PARAMETERS.text
                     named = (tensor, _encoded(_joined(name, attribute)), model, is_parameter)
                     tensors.setdefault(id(tensor), named)
@@ -100,14 +98,18 @@ def _strings(value: Any, depth: int = 4) -> list[str]:
     return [text for item in value for text in _strings(item, depth - 1)]
 
 
-def members(module: object, kind: str) -> list[tuple[str, object]]:
+def members(module: object, kind: str) -> dict[str, object]:
     # Another thread may be in the middle of the module's __init__.
     held: Any = dict.get(stored.namespace(module), kind)
     is_scripted = any(
         type(held) is getattr(torch.jit._script, name.text) for name in torch_facts.SCRIPTED_MEMBERS
     )
     items = list(held.items()) if is_scripted else stored.items(held)
-    return [(name, member) for name, member in items if member is not None]
+    return {name: member for name, member in items if member is not None}
+
+
+def submodules(module: object) -> dict[str, object]:
+    return members(module, torch_facts.SUBMODULES.text)
 
 
 def walk(root: object) -> Iterator[tuple[str, object]]:
@@ -119,7 +121,7 @@ def walk(root: object) -> Iterator[tuple[str, object]]:
             continue
         seen.add(id(module))
         yield name, module
-        for attribute, child in reversed(members(module, torch_facts.SUBMODULES.text)):
+        for attribute, child in reversed(submodules(module).items()):
             waiting.append((name if _wraps(module, attribute) else _joined(name, attribute), child))
 
 

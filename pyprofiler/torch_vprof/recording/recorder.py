@@ -65,14 +65,14 @@ class Recorder(Callbacks):
                 self._apply()
                 self.flush(settings, wait)
 
-    def finish(self, settings: Settings, wait: bool, stop: bool = False) -> Output | None:
+    def finish(self, settings: Settings, wait: bool, stop: bool = False) -> None:
         """Complete the trace at this path. Whatever records there, now or later, gets a new one."""
         with self._lock:
             was_stopped = self.output(settings) not in self._active
             if stop:
                 self.stop(settings, wait)
             if self._native is None or (output := self._outputs.pop(settings.path, None)) is None:
-                return None
+                return
             self._native.end_replica_checks(wait)
             self._native.collect_comparisons(wait)
             # The old trace ends first: the analysis takes traces that overlap in time for one run.
@@ -80,7 +80,6 @@ class Recorder(Callbacks):
                 output.finish(PATIENCE_SECONDS, stopped=was_stopped)
             finally:
                 self._apply()
-            return output
 
     def report_late_evidence(self, wait: bool) -> None:
         """Before a recording stops, announce what no backward pass has. With `wait`, this may raise."""

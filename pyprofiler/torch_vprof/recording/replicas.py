@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_vprof import torch_facts
 from torch_vprof.recording import stored
-from torch_vprof.recording.models import members, walk
+from torch_vprof.recording.models import members, submodules, walk
 
 # A parameter, and the plain tensors that hold its values and its gradient.
 Tensors = tuple[object, object, object]
@@ -128,7 +128,7 @@ def _tensors(known: _Set) -> list[Tensors]:
 def _parameters(model: object) -> Iterator[tuple[str, object]]:
     seen = set()
     for prefix, module in walk(model):
-        for name, parameter in members(module, torch_facts.PARAMETERS.text):
+        for name, parameter in members(module, torch_facts.PARAMETERS.text).items():
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield f"{prefix}.{name}" if prefix else name, parameter
@@ -141,8 +141,8 @@ def _ignored(ddp: object) -> set[int]:
         *path, last = ["module", *filter(None, name.split("."))]
         module = ddp
         for part in path:
-            module = dict(members(module, torch_facts.SUBMODULES.text)).get(part)
-        ignored.add(id(dict(members(module, torch_facts.PARAMETERS.text)).get(last)))
+            module = submodules(module).get(part)
+        ignored.add(id(members(module, torch_facts.PARAMETERS.text).get(last)))
     return ignored
 
 

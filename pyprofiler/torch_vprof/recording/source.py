@@ -18,7 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from traceback import walk_stack
+from types import CodeType, ModuleType
 from typing import Any, cast
 
 from torch_vprof import torch_facts
@@ -166,13 +167,8 @@ def _is_rewritten(code: CodeType) -> bool:
 
 
 def _running_globals(code: CodeType) -> dict[str, object]:
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame is not None:
-            if frame.f_code is code:
-                return frame.f_globals
-            frame = frame.f_back
-    return {}
+    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
+    return next((frame.f_globals for frame in frames if frame.f_code is code), {})
 
 
 @cache

@@ -20,6 +20,7 @@ from torch_vprof.recording.graphs.backward import origin_of_save
 from torch_vprof.recording.graphs.forward import ForwardGraph, describe_node
 from torch_vprof.recording.graphs.hidden_writes import find_hidden_writes
 from torch_vprof.recording.graphs.lines import ModulePath, Origin, parse_trace
+from torch_vprof.recording.models import submodules
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,18 +78,14 @@ class _Caller:
         code = frames.forward_code(type(module))
         own_names = ("self", torch_facts.WRAPPED_FUNCTION.text, *(code.co_varnames[:1] if code else ()))
         for name in path.names:
-            module = _unwrapped(_submodules(module).get(name))
+            module = _unwrapped(submodules(module).get(name))
         if path.variable not in own_names or type(module) is not path.type:
             return None
         return ".".join(filter(None, (self._name, *path.names))), stored.class_name(path.type)
 
 
-def _submodules(module: object) -> dict[str, object]:
-    return dict(stored.items(dict.get(stored.namespace(module), torch_facts.SUBMODULES.text)))
-
-
 def _unwrapped(module: object) -> object:
-    inner = _submodules(module)
+    inner = submodules(module)
     return next(
         (_unwrapped(inner[name.text]) for name in torch_facts.WRAPPER_ATTRIBUTES if name.text in inner),
         module,
