@@ -1,6 +1,7 @@
 """csrc/compat/memory.cpp asks a device's allocator where it can, and compiles where it cannot."""
 
 import subprocess
+import sysconfig
 
 import pytest
 import torch
@@ -56,7 +57,9 @@ int main() {
 
 def spare_on_two_devices(folder, allocators, definitions=""):
     """Compile the real source, with the headers in `folder` in place of torch's, and run it."""
-    source, libraries = folder / "main.cpp", toolchain.torch_libraries()
+    source = folder / "main.cpp"
+    # conda's torch needs its environment's libstdc++, which is newer than the system's.
+    libraries = toolchain.torch_libraries(), sysconfig.get_config_var("LIBDIR")
     main = MAIN.replace("ALLOCATORS", allocators)
     source.write_text(f'#include "compat/memory.cpp"\n{PLAIN_ALLOCATOR}{definitions}{main}')
     command = [
@@ -65,7 +68,8 @@ def spare_on_two_devices(folder, allocators, definitions=""):
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{each}" for each in (folder, ROOT / "csrc")),
         *(f"-isystem{each}" for each in toolchain.include_folders()),
-        *(source, f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-o", folder / "main"),
+        *(flag for each in libraries for flag in (f"-L{each}", f"-Wl,-rpath,{each}")),
+        *(source, "-lc10", "-o", folder / "main"),
     ]
     build = subprocess.run(command, capture_output=True, text=True)
     assert build.returncode == 0, build.stderr
