@@ -11,37 +11,41 @@ namespace {
 constexpr int64_t kBytesForARun = 1024;
 constexpr int64_t kLongestSpan = 4 << 20;
 
-// Calls `visit` with the address and the length of each run of the layout's bytes, in order. `Item` is the
-// size of an element, which lets the compiler turn the visitor's memcpy into one instruction.
+// Calls `visit` with the address and the length of each run of the layout's bytes, in order, and with the
+// place to fill, whose end it returns. Kept in the visitor, that place would be reloaded after each memcpy.
+// `Item` is the size of an element, which lets the compiler turn that memcpy into one instruction.
 template <size_t Item, typename Visit>
-void for_each_run(std::span<const TensorLayout::Dim> dims, const std::byte* first, Visit& visit) {
+std::byte* for_each_run(std::span<const TensorLayout::Dim> dims, const std::byte* first, std::byte* to,
+                        Visit visit) {
   const auto [size, stride] = dims.front();
   if (dims.size() > 1) {
     for (int64_t index = 0; index < size; ++index) {
-      for_each_run<Item>(dims.subspan(1), first + index * stride * Item, visit);
+      to = for_each_run<Item>(dims.subspan(1), first + index * stride * Item, to, visit);
     }
   } else if (stride == 1) {
-    visit(first, size * Item);
+    to = visit(first, size * Item, to);
   } else {
     for (int64_t index = 0; index < size; ++index) {
-      visit(first + index * stride * Item, std::integral_constant<size_t, Item>());
+      to = visit(first + index * stride * Item, std::integral_constant<size_t, Item>(), to);
     }
   }
+  return to;
 }
 
 template <size_t Item = 1, typename Visit>
-void for_each_run(const TensorLayout& layout, const std::byte* first, Visit visit) {
+std::byte* for_each_run(const TensorLayout& layout, const std::byte* first, std::byte* to, Visit visit) {
   if (layout.dtype.itemsize() == Item) {
-    for_each_run<Item>(layout.dims, first, visit);
+    return for_each_run<Item>(layout.dims, first, to, visit);
   } else if constexpr (Item < 16) {
-    for_each_run<2 * Item>(layout, first, visit);
+    return for_each_run<2 * Item>(layout, first, to, visit);
   }
+  return to;
 }
 
 void copy_runs(const TensorLayout& layout, const std::byte* first, std::byte* to) {
-  for_each_run(layout, first, [to](const std::byte* from, auto length) mutable {
-    std::memcpy(to, from, length);
-    to += length;
+  for_each_run(layout, first, to, [](const std::byte* from, auto length, std::byte* place) {
+    std::memcpy(place, from, length);
+    return place + length;
   });
 }
 
@@ -78,11 +82,12 @@ void gather(const TensorLayout& layout, const c10::Storage& storage, std::byte* 
     return copy_runs(layout, whole.get(), to);
   }
   std::vector<iovec> runs;
-  for_each_run(layout, first, [&](const std::byte* from, size_t size) {
+  to = for_each_run(layout, first, to, [&](const std::byte* from, size_t size, std::byte* place) {
     if (runs.size() == IOV_MAX) {
-      to = read_through_kernel(std::exchange(runs, {}), to);
+      place = read_through_kernel(std::exchange(runs, {}), place);
     }
     runs.push_back(run_of(from, size));
+    return place;
   });
   read_through_kernel(runs, to);
 }
