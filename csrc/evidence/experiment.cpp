@@ -1,6 +1,7 @@
 // Sets experiments up, replays torch's nodes, and turns outcomes into findings.
 #include <c10/util/ScopeExit.h>
 
+#include "compat/unpacking.h"
 #include "evidence/checks.h"
 
 namespace vprof {

@@ -1,4 +1,5 @@
 // Kernels at BackendSelect, a key that is on in every thread and for every backend.
+#include <ATen/core/Tensor.h>  // first, since the headers of operators do not declare all that they use
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addcdiv_ops.h>
 #include <ATen/ops/addcmul_ops.h>

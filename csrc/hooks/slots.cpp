@@ -7,6 +7,7 @@
 
 #include <span>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 namespace vprof {
