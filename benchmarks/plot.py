@@ -26,7 +26,8 @@ def main(*files: str) -> None:
         measured = {at: ratios[name, tool] for at, name in enumerate(WORKLOADS) if (name, tool) in ratios}
         places = [at + (offset - 2) * 0.17 for at in measured]
         bars = axes.bar(places, list(measured.values()), 0.16, label=label, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7)
+        # The other tools are timed in one pair of workers, which does not settle a second decimal.
+        axes.bar_label(bars, fmt="%.2f" if tool == "recording" else "%.1f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.6)
     axes.set_xticks(range(len(WORKLOADS)), WORKLOADS)
     axes.set_ylabel("CPU time of a step, relative to no tool")
