@@ -51,14 +51,18 @@ void install(py::object callbacks, py::handle module_type, py::handle parameter_
 
 std::shared_ptr<Trace> make_trace(uint64_t max_bytes) {
   tracker.origins().models.renew_budget();
-  recording() ? void() : tracker.reset();
+  if (!recording()) {
+    tracker.reset();
+  }
   return tracker.make_trace(max_bytes);
 }
 
 void record_to(std::vector<std::shared_ptr<Trace>> traces, py::handle options) {
   if (!traces.empty()) {
     hook_autograd();
-    recording() ? void() : tracker.origins().reset(Locked());  // also where a trace is taken up again
+    if (!recording()) {  // also where a trace is taken up again
+      tracker.origins().reset(Locked());
+    }
     tracker.values().repairs.set_on(options.attr("repair").cast<bool>());
   }
   // Audits are on by default only where they have passed on real hardware.

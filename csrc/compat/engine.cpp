@@ -212,7 +212,9 @@ void wait_for_gradients(const InputBuffer& inputs) {
         if (event && event->was_marked_for_recording()) {
           const c10::Device device(event->device_type(), event->device_index());
           const DeviceScope scope(device);
-          may_be_capturing(device) ? void() : event->block(current_stream(device));
+          if (!may_be_capturing(device)) {
+            event->block(current_stream(device));
+          }
         }
       }
     }
@@ -247,7 +249,9 @@ std::vector<at::Tensor> run_node(Node& node, std::vector<at::Tensor> gradients) 
   // This sums the gradient of an operand that was broadcast.
   torch::autograd::validate_outputs(node.next_edges(), results, [](const std::string& text) { return text; });
   for (size_t output = 0; output < results.size(); ++output) {
-    node.task_should_compute_output(output) ? void() : results[output].reset();
+    if (!node.task_should_compute_output(output)) {
+      results[output].reset();
+    }
   }
   return results;
 }

@@ -38,7 +38,12 @@ class PostponedCollection {
   // The threads that held it are gone. Python cannot be called yet, so the threshold is put back once it can.
   static void reset_after_fork() {
     if (std::exchange(holders_, 0) != 0) {
-      Py_AddPendingCall([](void*) { return shielded(restore), 0; }, nullptr);
+      Py_AddPendingCall(
+          [](void*) {
+            shielded(restore);
+            return 0;
+          },
+          nullptr);
     }
   }
 
@@ -143,10 +148,14 @@ Gil::~Gil() {
 }
 
 void Gil::call_program(py::handle function) const {
-  --this_thread().depth, --own_entries, --entries;
+  --this_thread().depth;
+  --own_entries;
+  --entries;
   PyObject* result = nullptr;
   python::never_unwinding([&] { result = PyObject_CallNoArgs(function.ptr()); });
-  ++this_thread().depth, ++own_entries, ++entries;
+  ++this_thread().depth;
+  ++own_entries;
+  ++entries;
   if (result == nullptr) {
     throw py::error_already_set();
   }
@@ -170,7 +179,11 @@ py::object call(const py::object& function, const py::tuple& arguments) {
     const PostponedCollection postponed;
     py::gil_scoped_release released;
     std::thread thread([task] { task->run(); });
-    task->wait_while_it_works(thread) ? thread.join() : thread.detach();
+    if (task->wait_while_it_works(thread)) {
+      thread.join();
+    } else {
+      thread.detach();
+    }
   }
   if (!task->is_done) {  // its references are leaked
     connected = connected && ++times_blocked < kMostTimesBlocked;

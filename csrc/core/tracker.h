@@ -193,6 +193,13 @@ class Locked {
   bool held_ = true;
 };
 
+// What `take` returns under the lock. The caller uses it, and destroys it, without the lock.
+template <typename Take>
+auto under_lock(Take take) {
+  const Locked lock;
+  return take();
+}
+
 inline bool recording() {
   return tracker.active.load(std::memory_order_relaxed);
 }

@@ -81,9 +81,9 @@ void on_function_forward(Node* node, const std::vector<std::optional<at::Tensor>
   }
   const SitePtr site = current_site(thread);
   for (const auto& output : outputs) {
-    is_view(output)
-        ? tracker.origins().protected_tensors.note_function_output(*output->unsafeGetTensorImpl(), node, site)
-        : void();
+    if (is_view(output)) {
+      tracker.origins().protected_tensors.note_function_output(*output->unsafeGetTensorImpl(), node, site);
+    }
   }
   if (context == nullptr) {
     return;
@@ -109,7 +109,9 @@ void on_function_forward(Node* node, const std::vector<std::optional<at::Tensor>
   const bool may_be_checkpoint =
       !*facts.is_torchs && (facts.nests_passes || (!facts.has_run_backward && glance.has_callable));
   if (may_be_checkpoint) {
-    is_new ? tracker.origins().models.search_for_parameters() : void();
+    if (is_new) {
+      tracker.origins().models.search_for_parameters();
+    }
     call.waiting = tracker.saves().checkpoints.make_waiting_save(site.get());
   }
   if (!*facts.is_torchs && (audited || tracker.values().writer_search.is_wanted() || options().deep)) {
@@ -146,11 +148,14 @@ PythonNodeRun::PythonNodeRun(ThreadState& thread, compat::Engine& engine, GraphT
   if (call_) {
     thread.checkpoint = call_->waiting.get();
     for (const auto& [attribute, is_array, save] : call_->kept) {
-      may_have_changed(*save) && !save->consumed ? check_kept_tensor(thread, *save, attribute, is_array)
-                                                 : void();
+      if (may_have_changed(*save) && !save->consumed) {
+        check_kept_tensor(thread, *save, attribute, is_array);
+      }
       save->consumed = true;
     }
-    thread.experiment&& thread.experiment->has_trials() ? void(hook_after_node(thread)) : void();
+    if (thread.experiment && thread.experiment->has_trials()) {
+      hook_after_node(thread);
+    }
     for (const auto& [save, comparison] : std::exchange(call_->overwritten, {})) {
       judge_earlier_comparison(thread, *save, comparison);
     }
@@ -184,7 +189,9 @@ void PythonNodeRun::on_nested_pass(const torch::autograd::edge_list& roots,
     const c10::StorageImpl* given = storage_of_values(gradients[root]);
     std::vector<std::shared_ptr<CheckpointedSave>> outputs;
     for (size_t input = 0; given != nullptr && input < input_storages_.size(); ++input) {
-      input_storages_[input] == given ? outputs.push_back(call_->outputs[input]) : void();
+      if (input_storages_[input] == given) {
+        outputs.push_back(call_->outputs[input]);
+      }
     }
     if (!outputs.empty() && std::ranges::count(outputs, nullptr) == 0) {
       check_recomputed_output(thread_, outputs, recomputed[root], is_torchs ? nullptr : type);

@@ -16,8 +16,12 @@ struct BeforeNode final : compat::OwnPreHook {
     }
     thread.had_no_post_hook = std::ranges::all_of(thread.node->post_hooks(), compat::is_own);
     shielded([&] {
-      thread.experiment ? thread.experiment->note_gradients(gradients) : void();
-      thread.python ? thread.python->before_backward(gradients) : void();
+      if (thread.experiment) {
+        thread.experiment->note_gradients(gradients);
+      }
+      if (thread.python) {
+        thread.python->before_backward(gradients);
+      }
     });
     return gradients;
   }
@@ -26,7 +30,11 @@ struct BeforeNode final : compat::OwnPreHook {
 struct AfterNode final : compat::OwnPostHook {
   variable_list operator()(const variable_list& results, const variable_list& gradients) override {
     ThreadState& thread = this_thread();
-    shielded([&] { thread.experiment ? thread.experiment->end(&results) : void(); });
+    shielded([&] {
+      if (thread.experiment) {
+        thread.experiment->end(&results);
+      }
+    });
     shielded([&] { check_for_nan(results, gradients); });
     // The engine keeps the gradient only for a node that had a hook when it began. One that the program has
     // added since must get none, as it would without us.

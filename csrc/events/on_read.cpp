@@ -124,7 +124,9 @@ void after_read(ThreadState& thread, const SavedVariable& saved, Save& save, at:
     check_recomputed(thread, saved, save.extras->checkpointed, result);
   }
   if (thread.experiment != nullptr) {
-    save.hooked || repaired ? thread.experiment->note_unpacked(saved, result) : void();
+    if (save.hooked || repaired) {
+      thread.experiment->note_unpacked(saved, result);
+    }
   }
   note_read(thread, save);
   if (save.counted_checkpoint) [[unlikely]] {

@@ -58,7 +58,9 @@ Restoration::Entry& Restoration::prepare(Save& save, const TensorLayout& layout,
 
 void Restoration::begin(Entry& entry) {
   try {
-    entry.swap ? entry.swap->begin() : void();
+    if (entry.swap) {
+      entry.swap->begin();
+    }
   } catch (const std::exception&) {
     entry.repair.unrepaired = unrepaired::kBudget;  // out of memory
   }
@@ -121,7 +123,9 @@ std::optional<Repair> Restoration::fetch(const SavedVariable& saved, Save& save,
   if (entry == nullptr) {
     return std::nullopt;
   }
-  known == entries_.end() ? begin(*entry) : void();
+  if (known == entries_.end()) {
+    begin(*entry);
+  }
   if (!entry->swap || entry->repair.unrepaired) {
     return Repair{.unrepaired = entry->repair.unrepaired};
   }
@@ -167,7 +171,10 @@ void Restoration::use(const at::Tensor& tensor) {
     return;
   }
   if (tracker.values().repairs.has_swaps() && tracker.values().repairs.is_swapped(impl, /*wholly=*/true)) {
-    return checkpoint_ ? void(restored_.emplace_back(storage, TensorLayout(impl))) : void();
+    if (checkpoint_) {
+      restored_.emplace_back(storage, TensorLayout(impl));
+    }
+    return;
   }
   const uint64_t first = checkpoint_ ? checkpoint_->first_serial() : thread_.checkpoint->serial;
   const auto save = save_from_forward(impl, first, checkpoint_ ? checkpoint_->last_serial.load() : first);
@@ -206,9 +213,11 @@ std::exception_ptr Restoration::end(std::span<at::Tensor> results) {
       }
     }
     for (Entry& entry : entries) {
-      if (entry.is_used && !entry.repair.unrepaired &&
-          (entry.swap->check(entry.repair), entry.repair.unrepaired)) {
-        tracker.values().repairs.note_interrupted(Locked(), entry.key);
+      if (entry.is_used && !entry.repair.unrepaired) {
+        entry.swap->check(entry.repair);
+        if (entry.repair.unrepaired) {
+          tracker.values().repairs.note_interrupted(Locked(), entry.key);
+        }
       }
       is_sound &= entry.repair.unrepaired == nullptr;
     }

@@ -82,7 +82,9 @@ bool is_meaningful(const at::Tensor& tensor, bool is_output) {
     note_blind_spot(BlindSpot::OpaqueTensor, save.site);
   }
   if (parts.empty()) {
-    repairing() ? watch_sparse_save(save, tensor) : void();
+    if (repairing()) {
+      watch_sparse_save(save, tensor);
+    }
   } else if (save.storage() == nullptr) {
     follow_parts(save, parts);
   }

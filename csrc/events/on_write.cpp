@@ -40,7 +40,10 @@ void Write::touch_saves(Target& target, const Selection* selection) {
   const c10::TensorImpl& tensor = *target.tensor;
   const c10::StorageImpl* storage = plain_storage(tensor);
   if (storage == nullptr) {
-    return repairing() ? back_up_for_write(tensor, {}) : void();
+    if (repairing()) {
+      back_up_for_write(tensor, {});
+    }
+    return;
   }
   if (tracker.values().repairs.has_swaps() && tracker.values().repairs.end_swaps_for_write(tensor))
       [[unlikely]] {
@@ -58,7 +61,9 @@ void Write::touch_saves(Target& target, const Selection* selection) {
     return write;
   });
   target.hit = hits.has_value();
-  hits ? void(hits_.insert(hits_.end(), hits->begin(), hits->end())) : void();
+  if (hits) {
+    hits_.insert(hits_.end(), hits->begin(), hits->end());
+  }
 }
 
 void Write::exempt_own_save(const c10::TensorImpl& tensor) {
@@ -98,11 +103,15 @@ void Write::follow_filled_save() {
   std::swap(stale.sample, save->extras->sample);
   std::swap(stale.fingerprint, save->extras->fingerprint);
   lock.unlock();
-  options().deep ? add_fingerprint(*save, *tensor) : void();
-  tracker.auditing && !save->replay ? tracker.values().audits.audit(*save, *tensor) : void();
+  if (options().deep) {
+    add_fingerprint(*save, *tensor);
+  }
+  if (tracker.auditing && !save->replay) {
+    tracker.values().audits.audit(*save, *tensor);
+  }
   if (const auto checkpointed = save->extras->checkpointed) {
     std::lock_guard own(checkpointed->checkpoint->mutex);
-    checkpointed->sample = (Locked(), save->extras->sample);
+    checkpointed->sample = under_lock([&] { return save->extras->sample; });
     checkpointed->is_filled_later = true;
   }
 }
@@ -150,7 +159,9 @@ void Write::finish(bool bump_may_follow) {
     const c10::TensorImpl& tensor = *target.tensor;
     if (compat::version_of(tensor) != target.version) {
       // Bumped inside the kernel, as foreach operators do. Inside a library's, the bump was recorded then.
-      op_.foreign ? void() : record_bump(moment(tensor), tensor, target.version, true);
+      if (!op_.foreign) {
+        record_bump(moment(tensor), tensor, target.version, true);
+      }
     } else if (op_.unversioned && recording()) {
       const Moment write = moment(tensor);
       with_log([&](const Locked& lock, Trace* trace) {
@@ -199,7 +210,11 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
   auto moving_saves = [&](const Locked& lock) {
     std::vector<Save*> found;
     tracker.saves().for_each_overlapping(lock, old_storage.unsafeGetStorageImpl(), old_layout,
-                                         [&](Save& save) { moves(save) ? found.push_back(&save) : void(); });
+                                         [&](Save& save) {
+                                           if (moves(save)) {
+                                             found.push_back(&save);
+                                           }
+                                         });
     return found;
   };
   std::vector<WeakStorage> old_pins;
@@ -219,7 +234,9 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
         const auto own = history->split_off();
         const Locked relock;
         for (Save* save : moving_saves(relock)) {
-          save->history == history ? set_history(relock, *save, own) : void();
+          if (save->history == history) {
+            set_history(relock, *save, own);
+          }
         }
       }
     }
@@ -245,7 +262,9 @@ void Write::assign_data(const c10::TensorImpl& tensor, const std::function<void(
         extras_of(lock, *save).displaced = Displaced::Replaced;
       } else {
         tracker.saves().note_move(lock, *save, layout);
-        save->is_watched_tensor ? old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor))) : void();
+        if (save->is_watched_tensor) {
+          old_pins.push_back(std::exchange(save->pin, WeakStorage(tensor)));
+        }
         tracker.saves().index_storage(lock, *save, plain_storage(tensor));
       }
     }

@@ -32,9 +32,12 @@ namespace {
                      facts.time,
                      this_thread().node != nullptr};
   LastWrites& writes = tracker.origins().last_writes;
-  facts.bumped ? writes.note(lock, compat::counter_of(tensor), write, !compat::shares_counter(tensor))
-               : void();
-  weight&& writes.has_casts() ? writes.note_weight(lock, weight, write) : void();
+  if (facts.bumped) {
+    writes.note(lock, compat::counter_of(tensor), write, !compat::shares_counter(tensor));
+  }
+  if (weight && writes.has_casts()) {
+    writes.note_weight(lock, weight, write);
+  }
 }
 
 }  // namespace
@@ -102,8 +105,11 @@ void HitHistories::add(const Locked& lock, Save& save, const Moment& write) {
   LiveSaves& saves = tracker.saves();
   const State state = save.history ? save.history->state() : State::Following;
   if (state == State::Abandoned) {
-    return awaits_backup(lock, save) ? void()
-                                     : (saves.ignore_writes(lock, save), saves.ignore_bumps(lock, save));
+    if (!awaits_backup(lock, save)) {
+      saves.ignore_writes(lock, save);
+      saves.ignore_bumps(lock, save);
+    }
+    return;
   }
   if (state == State::BumpsOnly && !serves_recomputation(lock, save)) {
     saves.ignore_writes(lock, save);
@@ -149,8 +155,11 @@ std::optional<std::vector<Hit>> overwrite_saves(const c10::TensorImpl& target, c
   const c10::StorageImpl* storage = plain_storage(target);
   const TensorLayout layout(target);
   auto for_each_hit = [&](const Locked& lock, auto visit) {
-    tracker.saves().for_each_overlapping(
-        lock, storage, layout, [&](Save& save) { !save.consumed&& is_hit(save) ? visit(save) : void(); });
+    tracker.saves().for_each_overlapping(lock, storage, layout, [&](Save& save) {
+      if (!save.consumed && is_hit(save)) {
+        visit(save);
+      }
+    });
   };
   bool any = false;
   if (const Locked lock; tracker.saves().has_storage(lock, storage)) {
@@ -172,7 +181,9 @@ std::optional<std::vector<Hit>> overwrite_saves(const c10::TensorImpl& target, c
       if (is_landing && save.is_watched_tensor && !save.history) {
         return;
       }
-      op&& repairing() ? backups.add(lock, save) : void();
+      if (op && repairing()) {
+        backups.add(lock, save);
+      }
       if (save.extras && save.extras->displaced == Displaced::Freed) {
         save.extras->refill = write;
       } else if (save.replay) {

@@ -48,7 +48,9 @@ bool settle_repair(Evidence& evidence) {
     const Locked lock;
     const auto& outcome = evidence.held->outcome;
     if (!outcome || !outcome->is_used) {
-      outcome ? void() : evidence.held->waiting.push_back(evidence);
+      if (!outcome) {
+        evidence.held->waiting.push_back(evidence);
+      }
       return false;
     }
     note_unrepaired(evidence, outcome->unrepaired);
@@ -58,7 +60,8 @@ bool settle_repair(Evidence& evidence) {
   evidence.held.reset();
   const Doubt doubt = std::exchange(evidence.doubt, {});
   if (doubt.ready()) {
-    return note_unrepaired(evidence, doubt.wait()), true;
+    note_unrepaired(evidence, doubt.wait());
+    return true;
   }
   tracker.values().when_ready(*evidence.subject->device, evidence.steps, all_ready(doubt), [=]() mutable {
     note_unrepaired(evidence, doubt.wait());
@@ -100,7 +103,11 @@ Evidence::Evidence(const char* kind, const ThreadState& thread)
 }
 
 void Evidence::add_flag(const char* key, bool holds) {
-  holds ? add_json(key, "true") : void(facts.erase(key));
+  if (holds) {
+    add_json(key, "true");
+  } else {
+    facts.erase(key);
+  }
 }
 
 void Evidence::set_node(Node& outer, const SavedVariable* saved) {

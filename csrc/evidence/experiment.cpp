@@ -84,7 +84,9 @@ bool has_changed(const Pending<Difference>& difference) {
 Experiment::Experiment(ThreadState& thread, const std::vector<at::Tensor>& gradients)
     : thread_(thread), is_python_(can_be_watched(*thread.node)) {
   thread.experiment = this;
-  is_python_ ? void() : note_gradients(gradients);
+  if (!is_python_) {
+    note_gradients(gradients);
+  }
 }
 
 Experiment::~Experiment() {
@@ -171,7 +173,9 @@ void Experiment::add(Suspicion suspicion) {
       ++tracker.experiments;
     }
     ReadWatch& watch = watches_.emplace_back(std::move(trial));
-    watch.trial.is_array ? watch.note(watch.trial.used, ReadWatch::Access::Opaque) : void();
+    if (watch.trial.is_array) {
+      watch.note(watch.trial.used, ReadWatch::Access::Opaque);
+    }
   } else if (trial.old.defined()) {
     trials_.push_back(std::move(trial));
   } else {
@@ -281,7 +285,11 @@ void Experiment::end(const std::vector<at::Tensor>* results) {
 }
 
 void investigate(ThreadState& thread, Suspicion suspicion) {
-  thread.experiment ? thread.experiment->add(std::move(suspicion)) : suspicion.conclude({});
+  if (thread.experiment) {
+    thread.experiment->add(std::move(suspicion));
+  } else {
+    suspicion.conclude({});
+  }
 }
 
 std::optional<Verdict> Checks::last_verdict(uint64_t subject) {
@@ -332,7 +340,7 @@ void Checks::record_change(Evidence& evidence, const Outcome& outcome) {
 
 void Checks::reset() {
   has_seen_mismatch = false;
-  const auto dropped = (Locked(), std::exchange(subjects_, {}));
+  const auto dropped = under_lock([&] { return std::exchange(subjects_, {}); });
 }
 
 }  // namespace vprof

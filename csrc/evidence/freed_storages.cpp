@@ -47,8 +47,10 @@ bool Checks::check_for_freed_storage(ThreadState& thread, const SavedVariable& s
   lock.unlock();
   // Whether the node uses the values shows in a replay with any two sets of them.
   if (can_be_tried) {
-    const at::Tensor zeros =
-        (Unobserved(result.device()), at::zeros({}, result.options()).expand(result.sizes()));
+    const at::Tensor zeros = [&] {
+      const Unobserved unobserved(result.device());
+      return at::zeros({}, result.options()).expand(result.sizes());
+    }();
     const Past ones{TensorLayout(*zeros.unsafeGetTensorImpl()), false, true,
                     [](const at::Tensor& copy) { copy.fill_(1); }};
     investigate(thread, {.saved = &saved,
@@ -66,11 +68,15 @@ void Checks::conclude_freed_reads(const ThreadState& thread, bool raised_for_it)
   Locked lock;
   for (auto each = freed_reads_.begin(); each != freed_reads_.end();) {
     const auto read = each++;
-    read->node == thread.node ? own.splice(own.end(), freed_reads_, read) : void();
+    if (read->node == thread.node) {
+      own.splice(own.end(), freed_reads_, read);
+    }
   }
   lock.unlock();
   for (const FreedRead& read : own) {
-    read.key ? withdraw_evidence(read.evidence.steps, *read.key) : void();
+    if (read.key) {
+      withdraw_evidence(read.evidence.steps, *read.key);
+    }
   }
   for (FreedRead& read : own) {
     Evidence& evidence = read.evidence;

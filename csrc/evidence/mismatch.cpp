@@ -111,7 +111,9 @@ void describe(Evidence& evidence, const CheckpointedSave& save, const Match& mat
   evidence.values = match.values;
   if (save.recomputed) {
     evidence.add_moment("twin", save.recomputed->saved);
-    save.recomputed->layout ? evidence.add_json("twin_shape", shape_json(*save.recomputed->layout)) : void();
+    if (save.recomputed->layout) {
+      evidence.add_json("twin_shape", shape_json(*save.recomputed->layout));
+    }
   }
   if (save.layout) {
     evidence.subject = {save.name, save.storage, {}, *save.layout, true, save.saved.device_stream.device};
@@ -171,9 +173,9 @@ void conclude_recomputed(Evidence& evidence, const CheckpointedSave& save, const
   if (match.result == Match::Differs) {
     tracker.checks().has_seen_mismatch = true;
     // The evidence is of the first save that differs, and the experiment was made on this one.
-    outcome.subject && !outcome.is_complete && save.saved.site
-        ? tracker.values().audits.ask_for_whole(*save.saved.site)
-        : void();
+    if (outcome.subject && !outcome.is_complete && save.saved.site) {
+      tracker.values().audits.ask_for_whole(*save.saved.site);
+    }
     tracker.checks().record_change(evidence, outcome);
   } else if (match.result == Match::Unclear) {
     note_blind_spot(BlindSpot::Recomputation, save.saved.site.get(), evidence.steps);
@@ -244,7 +246,11 @@ void check_recomputed(ThreadState& thread, const SavedVariable& saved,
     auto is_ready = [=] {
       return outcome.ready() && (is_at_hand ? are_earlier_ready() : comparison.ready());
     };
-    must_wait ? tracker.values().when_ready(device, evidence.steps, is_ready, judge) : judge();
+    if (must_wait) {
+      tracker.values().when_ready(device, evidence.steps, is_ready, judge);
+    } else {
+      judge();
+    }
   };
   if ((is_certain || !is_at_hand) && values.is_same(result)) {
     return investigate(thread, {&saved, result, save->saved.site.get(), past, is_certain,
@@ -270,7 +276,9 @@ void check_recomputed_output(ThreadState& thread,
     Recomputation(thread, checkpoint).add(recomputed, nullptr);
     // With another shape, the gradient is a slice of the one that came, and the Function recomputes in
     // chunks.
-    has_other_shape(*candidate) ? void() : candidates.push_back(candidate);
+    if (!has_other_shape(*candidate)) {
+      candidates.push_back(candidate);
+    }
   }
   Evidence evidence("recompute_mismatch", thread);
   auto judge = [=, site = outputs.front()->saved.site]() mutable {
@@ -285,7 +293,9 @@ void check_recomputed_output(ThreadState& thread,
         return;
       }
       is_unclear |= match.result == Match::Unclear;
-      match.result == Match::Differs ? describe(evidence, *candidate, match) : void();
+      if (match.result == Match::Differs) {
+        describe(evidence, *candidate, match);
+      }
     }
     if (candidates.empty() || (function && !function->function.repeats_forward)) {
       note_blind_spot(BlindSpot::NestedBackward, site.get(), evidence.steps);

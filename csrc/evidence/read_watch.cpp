@@ -97,7 +97,9 @@ void ReadWatch::follow_last_work() const {
     last_work_->block_current_stream();
     for (const at::Tensor* each :
          {&trial.old, &trial.now, &has_read_a_change_, &may_have_read_a_change_, &was_rewritten_}) {
-      each->defined() ? compat::use_on_current_stream(each->storage()) : void();
+      if (each->defined()) {
+        compat::use_on_current_stream(each->storage());
+      }
     }
   }
 }
@@ -133,9 +135,13 @@ void ReadWatch::note(const at::Tensor& tensor, Access access) {
   } else if (!writes || trial.saved != nullptr) {
     // What is only added to on `ctx` is an accumulator, such as a weight's `main_grad`.
     is_uncertain_ |= access == Access::Refill;
-    std::ranges::any_of(reads_, holds_it) ? void() : reads_.push_back(region);
+    if (!std::ranges::any_of(reads_, holds_it)) {
+      reads_.push_back(region);
+    }
   }
-  access == Access::Select ? compare_reads(/*needs_all=*/true) : void();
+  if (access == Access::Select) {
+    compare_reads(/*needs_all=*/true);
+  }
 }
 
 // For each element, whether it was read before any refill. Undefined where that would take too much memory.
@@ -179,17 +185,20 @@ void ReadWatch::compare_reads(bool needs_all) {
       at::Tensor changed = differs(trial.now, trial.old);
       changed = has_read_all ? changed : changed.logical_and_(read);
       const at::Tensor stale = differs(present, trial.old).logical_and_(changed), any = stale.any();
-      are_reads_opaque_ ? add(was_rewritten_, differs(present, trial.now).logical_and_(changed).any())
-                        : void();
+      if (are_reads_opaque_) {
+        add(was_rewritten_, differs(present, trial.now).logical_and_(changed).any());
+      }
       const at::Tensor surely = !needs_all     ? any
                                 : has_read_all ? stale.all()
                                                : stale.eq(read).all().logical_and_(any);
       add(may_have_read_a_change_, any);
-      is_uncertain_
-          ? void()
-          : add(has_read_a_change_,
-                was_rewritten_.defined() ? surely.logical_and(was_rewritten_.logical_not()) : surely);
-      last_work_ ? last_work_->record() : void();
+      if (!is_uncertain_) {
+        add(has_read_a_change_,
+            was_rewritten_.defined() ? surely.logical_and(was_rewritten_.logical_not()) : surely);
+      }
+      if (last_work_) {
+        last_work_->record();
+      }
       verdict = trial.past.is_whole ? Verdict::Harmless : Verdict::Undecided;
     }
   } catch (const std::exception&) {

@@ -124,7 +124,9 @@ void Checks::on_refused_view(const compat::ViewMeta& view, bool through_base) {
   evidence.write = through_base ? tracker.origins().last_writes.last_bump(base) : line;
   const Site* writing = through_base ? nullptr : line.site.get();
   set_origin(evidence, tracker.origins().protected_tensors.origin_of_view(view, writing));
-  through_base ? evidence.add_moment("use", line) : void();
+  if (through_base) {
+    evidence.add_moment("use", line);
+  }
   hold_refusal(evidence, line, through_base ? phrases.modified_view : phrases.protected_view);
 }
 

@@ -66,11 +66,13 @@ bool Checks::is_lent(const c10::StorageImpl* storage) {
 // Autograd takes a leaf's first gradient without a copy. If that is a buffer which its Function keeps, this
 // backward may fill it again: for the same leaf in the next micro-batch, or for the next layer.
 void SharedGradients::watch_lent() {
-  auto candidates = (Locked(), thread_.pass->outcome->borrowers);
+  auto candidates = under_lock([&] { return thread_.pass->outcome->borrowers; });
   for (size_t output = 0; output < thread_.node->num_outputs(); ++output) {
     if (const compat::NodePtr leaf = leaf_behind(*thread_.node, output)) {
       leaves_.emplace_back(output, leaf);
-      std::ranges::count(candidates, leaf) == 0 ? candidates.push_back(leaf) : void();
+      if (std::ranges::count(candidates, leaf) == 0) {
+        candidates.push_back(leaf);
+      }
     }
   }
   for (const compat::NodePtr& leaf : candidates) {
@@ -130,7 +132,9 @@ SharedGradients::SharedGradients(ThreadState& thread, compat::Engine& engine, Gr
     ska::flat_hash_set<uint64_t> seen;  // a sum of many gives them all one gradient
     for (const compat::WaitingGradient& each : *waiting) {
       const auto tensor = reinterpret_cast<uintptr_t>(each.gradient.unsafeGetTensorImpl());
-      seen.insert(tensor + each.is_accumulated).second ? watch(each, /*is_own=*/false) : void();
+      if (seen.insert(tensor + each.is_accumulated).second) {
+        watch(each, /*is_own=*/false);
+      }
     }
   } else {
     for (const at::Tensor& gradient : own) {
@@ -185,7 +189,9 @@ void SharedGradients::release_leaves() {
 
 void SharedGradients::check(bool results_are_out) {
   for (Watched& each : std::exchange(watched_, {})) {
-    may_have_changed(*each.save) ? check(each, results_are_out) : void();
+    if (may_have_changed(*each.save)) {
+      check(each, results_are_out);
+    }
   }
 }
 

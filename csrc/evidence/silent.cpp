@@ -103,7 +103,9 @@ void blame(Evidence& evidence, const Suspect& suspect, const Change& change) {
   evidence.add_flag("sampled", change.sampled);
   if (change.first_writer <= comparison.writers.size()) {
     evidence.set_write(comparison.writers[change.first_writer - 1], comparison.writes);
-    comparison.followed ? void() : evidence.add_json("followed", "false");
+    if (!comparison.followed) {
+      evidence.add_json("followed", "false");
+    }
     if (evidence.write.site && !evidence.write.version && !evidence.facts.contains("hooked")) {
       evidence.write.version = evidence.saved.version;
     }
@@ -173,7 +175,8 @@ Past compare_snapshot(Suspect& suspect, const std::shared_ptr<OverwriteHistory>&
                       const at::Tensor& result, bool in_place, bool may_have_moved, bool replayed,
                       uint32_t pass) {
   if (!in_place && !replayed) {
-    return history->note(Budget::Outcome::Unused), Past();
+    history->note(Budget::Outcome::Unused);
+    return Past();
   }
   const TensorLayout layout(*result.unsafeGetTensorImpl());
   const TensorLayout* where = may_have_moved || !in_place ? &layout : nullptr;
@@ -288,7 +291,9 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   evidence.add_flag("reread", save.read_by != 0);
   evidence.add_flag("pinned", compat::is_pinned(result.storage()));
   evidence.add_flag("refilled", displaced);
-  update ? evidence.add_moment("update", *update) : void();
+  if (update) {
+    evidence.add_moment("update", *update);
+  }
   evidence.set_repair(repair);
   if (amend) {
     amend(evidence);
@@ -297,8 +302,9 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
   // slow to spend on what is probably healthy: a save that no write has touched, or one whose like was
   // harmless.
   const bool is_likely = suspect.comparison.difference && !suspect.comparison.was_harmless;
-  device.is_cpu() ? void()
-                  : name_subject(evidence, !evidence.subject->name && is_likely && suspect.comparison.claim);
+  if (!device.is_cpu()) {
+    name_subject(evidence, !evidence.subject->name && is_likely && suspect.comparison.claim);
+  }
   auto conclude = [=](const Pending<Outcome>& outcome) {
     judge_when_ready(evidence, suspect, device, outcome);
   };
@@ -317,7 +323,7 @@ void check_for_silent_change(ThreadState& thread, const SavedVariable* saved, Sa
 }
 
 void check_kept_tensor(ThreadState& thread, Save& save, const std::string& attribute, bool is_array) {
-  const auto [pin, layout] = (Locked(), std::pair(save.pin, save.layout()));
+  const auto [pin, layout] = under_lock([&] { return std::pair(save.pin, save.layout()); });
   const c10::Storage storage = pin.lock();
   auto amend = [&](Evidence& evidence) {
     evidence.add_flag("stashed");

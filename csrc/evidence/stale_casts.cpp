@@ -53,9 +53,12 @@ void check_cached_cast(const at::Tensor& whole_weight, const at::Tensor& whole_c
   const at::Tensor &weight = weights[0], &cast = casts[0];
   const c10::StorageImpl* storage = plain_storage(*weight.unsafeGetTensorImpl());
   LastWrites& writes = tracker.origins().last_writes;
-  const auto write = is_new ? std::nullopt : writes.write_to_weight(storage);
+  if (is_new) {
+    return writes.forget(storage);
+  }
+  const auto write = writes.write_to_weight(storage);
   if (!write) {
-    return is_new ? writes.forget(storage) : void();
+    return;
   }
   Evidence evidence("stale_cast", thread);
   evidence.saved = evidence.present_line();
@@ -71,7 +74,9 @@ void check_cached_cast(const at::Tensor& whole_weight, const at::Tensor& whole_c
     return note_blind_spot(BlindSpot::CopyBudget, evidence.saved.site.get());
   }
   budget.note(*claim, Budget::Outcome::Read);
-  weight.is_cpu() ? void() : name_subject(evidence, false);
+  if (!weight.is_cpu()) {
+    name_subject(evidence, false);
+  }
   auto conclude = [=, &budget, &writes]() mutable {
     evidence.values = comparison.values();
     const bool is_stale = comparison.has_changed();

@@ -79,7 +79,9 @@ VPROF_HOT at::Tensor unpack_save(const SavedVariable* self, compat::NodePtr save
   if (save != nullptr) {
     shielded([&] {
       after_read(thread, *self, *save, result, repaired.defined());
-      may_add_hook ? follow_trials(thread) : void();
+      if (may_add_hook) {
+        follow_trials(thread);
+      }
     });
   }
   return result;
@@ -218,7 +220,9 @@ bool cast_tensor(void* self, PyObject* object, bool convert) {
     Dl_info caller{}, torch{};
     dladdr(__builtin_return_address(0), &caller);
     dladdr(reinterpret_cast<void*>(original<cast_tensor>), &torch);
-    caller.dli_fbase != torch.dli_fbase ? on_address_taken(object) : void();
+    if (caller.dli_fbase != torch.dli_fbase) {
+      on_address_taken(object);
+    }
   }
   return original<cast_tensor>(self, object, convert);
 }

@@ -102,7 +102,9 @@ VPROF_RARE void on_kernel_error(Op& op, const at::Tensor& target,
   shielded([&] {
     std::vector<at::Tensor> tensors;
     for (const at::Tensor* each : arguments) {
-      each && each->defined() ? tensors.push_back(*each) : void();
+      if (each && each->defined()) {
+        tensors.push_back(*each);
+      }
     }
     tracker.checks().on_refused_operator(op, {target}, tensors, error);
   });

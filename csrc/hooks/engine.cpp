@@ -97,16 +97,27 @@ struct Evaluate<void (Engine::*)(Task, Node*, Rest...)> {
     std::optional<PythonNodeRun> run;
     shielded([&] {
       const bool is_python = runs_python(*node);
-      is_python && !is_on_cpu && tracker.auditing ? compat::wait_for_gradients(inputs) : void();
+      if (is_python && !is_on_cpu && tracker.auditing) {
+        compat::wait_for_gradients(inputs);
+      }
       if (node->num_outputs() != 0) {
-        is_python || tracker.copies != 0 ? void(experiment.emplace(thread, inputs.buffer)) : void();
+        if (is_python || tracker.copies != 0) {
+          experiment.emplace(thread, inputs.buffer);
+        }
         prepare_node(thread);
       }
       thread.python = is_python ? &run.emplace(thread, *self, *task, inputs.buffer) : nullptr;
     });
-    const auto forget = c10::make_scope_exit([&] { thread.python = nullptr, thread.checkpoint = nullptr; });
+    const auto forget = c10::make_scope_exit([&] {
+      thread.python = nullptr;
+      thread.checkpoint = nullptr;
+    });
     original<call>(self, task, node, rest...);
-    shielded([&] { run ? run->finish() : void(); });
+    shielded([&] {
+      if (run) {
+        run->finish();
+      }
+    });
   }
 
   static void run(ThreadState& thread, Pass* pass, Engine* self, Task task, Node* node, Rest... rest) {

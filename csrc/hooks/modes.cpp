@@ -57,7 +57,9 @@ void set_autograd_state(c10::AutogradState state) {
     // Every new tensor comes through there, so only a program that uses the mode has that hook.
     static auto& redirects =
         *new Redirects{{redirect<construct_tensor>(compat::symbols::kTensorConstructor, false)}};
-    redirects.scanned.empty() ? redirects.patch_new_libraries() : void();
+    if (redirects.scanned.empty()) {
+      redirects.patch_new_libraries();
+    }
     tracker.origins().inference.note_entry(thread);
   });
 }

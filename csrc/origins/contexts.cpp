@@ -57,7 +57,9 @@ struct Walk {
                             ? std::ranges::count(items, object, &Item::object) == 0
                             : !std::ranges::count(std::span(items).first(kShort), object, &Item::object) &&
                                   seen.insert(object).second;
-    is_new ? items.push_back({object, attribute, depth}) : void();
+    if (is_new) {
+      items.push_back({object, attribute, depth});
+    }
   }
 
   void add_referents(PyObject* object) {
@@ -95,7 +97,9 @@ KeptOnContext walk_context(PyObject* context, size_t most) {
   Walk walk{context, most};
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; attributes && PyDict_Next(attributes.ptr(), &at, &walk.attribute, &value);) {
-    PyUnicode_Check(walk.attribute) ? walk.add(value) : void();
+    if (PyUnicode_Check(walk.attribute)) {
+      walk.add(value);
+    }
   }
   KeptOnContext kept;
   c10::SmallVector<std::pair<py::object, py::object>, 2> arrays;  // reading these may run a collection
@@ -113,7 +117,9 @@ KeptOnContext walk_context(PyObject* context, size_t most) {
       kept.has_callable |= PyCallable_Check(object);
       const bool is_boundary = tracker.origins().models.is_module(object) || PyFrame_Check(object) ||
                                PyGen_Check(object) || compat::is_context(object);
-      is_boundary ? void() : walk.add_referents(object);
+      if (!is_boundary) {
+        walk.add_referents(object);
+      }
     }
   }
   kept.is_complete = walk.is_complete && (next == walk.items.size() || walk.items[next].depth > kNear);

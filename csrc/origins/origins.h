@@ -125,8 +125,8 @@ class LastWrites {
   bool has_written_a_weight() const { return has_written_a_weight_.load(std::memory_order_relaxed); }
   void begin_casts(uint64_t time) { casts_began_ = time; }
   void end_casts() {
-    casts_began_.store(0, std::memory_order_relaxed),
-        has_written_a_weight_.store(false, std::memory_order_relaxed);
+    casts_began_.store(0, std::memory_order_relaxed);
+    has_written_a_weight_.store(false, std::memory_order_relaxed);
   }
   void clear(const Locked&) { writes_ = {}; }
 
@@ -153,7 +153,10 @@ struct Origins {
   LastWrites last_writes;
 
   // Whenever recording begins or goes on after a pause, in which addresses may have been reused unseen.
-  void reset(const Locked& lock) { protected_tensors.clear(lock), last_writes.clear(lock); }
+  void reset(const Locked& lock) {
+    protected_tensors.clear(lock);
+    last_writes.clear(lock);
+  }
 };
 
 }  // namespace vprof

@@ -91,7 +91,11 @@ void Checkpoints::watch_parameter(const Locked& lock, const c10::TensorImpl& wri
 
 void Checkpoints::end(std::optional<uint64_t> serial) {
   Locked lock;
-  serial ? void(waiting_.erase(*serial)) : waiting_.clear();
+  if (serial) {
+    waiting_.erase(*serial);
+  } else {
+    waiting_.clear();
+  }
   drop_watches_beyond(lock, SIZE_MAX);
 }
 

@@ -115,7 +115,9 @@ void LiveSaves::for_each_overlapping(const Locked& lock, const c10::StorageImpl*
                                      const TensorLayout& layout, const StorageIndex::Visit& visit) {
   lock.check_held();
   by_storage_.for_each_near(storage, layout, [&](Save& save) {
-    overlaps(save.shared_layout->layout, layout) ? visit(save) : void();
+    if (overlaps(save.shared_layout->layout, layout)) {
+      visit(save);
+    }
   });
 }
 

@@ -26,7 +26,7 @@ Save* owner_of(void* tag) {
 }  // namespace
 
 void LiveSaves::forget_rare_facts(Save& save) {
-  const auto dropped = (Locked(), forward_grads_.extract(&save));
+  const auto dropped = under_lock([&] { return forward_grads_.extract(&save); });
   if (save.counted_checkpoint) {
     checkpoints.end(save.serial);
   }

@@ -32,11 +32,15 @@ Trace::Trace(SpinLock& lock, uint64_t max_bytes)
 
 void Trace::try_io(const std::function<void()>& io) {
   try {
-    closed_ ? void() : io();
+    if (!closed_) {
+      io();
+    }
   } catch (const std::exception& error) {
     closed_ = true;
     file_->give_up(error.what());
-    const std::string path = (std::lock_guard(lock_), path_);
+    std::unique_lock lock(lock_);
+    const std::string path = path_;
+    lock.unlock();
     warn("recording stopped, because " + path + " cannot be written: " + error.what() +
          ". Training goes on. Record to a file that has room and that nothing else changes.");
   }

@@ -77,7 +77,9 @@ void WriterThread::wake(const std::shared_ptr<void>& owner, std::unique_lock<std
       while ((wanted_.wait_for(own, kIdleBeforeExit, has_work) || has_unwritten_steps_) && !is_dismissed()) {
         serve(own);
       }
-      is_dismissed() ? void() : thread_.detach();
+      if (!is_dismissed()) {
+        thread_.detach();
+      }
     });
   } catch (const std::system_error&) {
     // Handled below.

@@ -83,14 +83,16 @@ std::shared_ptr<Sample> Audits::sample(const c10::TensorImpl& tensor, const Site
   const c10::Device device = compat::storage_of(tensor).device();
   if (!(device.is_cpu() ? options().audit_cpu : options().audit_devices)) {
     note_blind_spot(compat::may_be_capturing(device) ? BlindSpot::GraphCapture : BlindSpot::NotAudited, site);
-    return pass_over(), nullptr;
+    pass_over();
+    return nullptr;
   }
   Locked lock;
   const bool is_whole = site && wanted_whole_.count(site->key) != 0;
   const uint64_t number = schedule_.samples++;
   if (number < schedule_.first_sample && !is_whole && !repairing() &&
       !tracker.values().writer_search.is_wanted()) {
-    return note_blind_spot(lock, BlindSpot::AuditBudget, site), nullptr;
+    note_blind_spot(lock, BlindSpot::AuditBudget, site);
+    return nullptr;
   }
   lock.unlock();
   return is_whole ? Sample::take_whole(tensor, *site) : Sample::take(tensor, site);

@@ -219,11 +219,16 @@ void back_up_for_write(const c10::TensorImpl& target, const Moment& write, std::
   if (const c10::StorageImpl* storage = plain_storage(target)) {
     tracker.saves().for_each_overlapping(lock, storage, TensorLayout(target), [&](Save& save) {
       const bool is_wanted = !after || (save.serial > *after && !save.is_parameter_watch);
-      is_wanted && !save.consumed ? backups.add(lock, save) : void();
+      if (is_wanted && !save.consumed) {
+        backups.add(lock, save);
+      }
     });
   } else {
-    tracker.saves().for_each_sharing(lock, compat::counter_of(target),
-                                     [&](Save& save) { save.storage() ? void() : backups.add(lock, save); });
+    tracker.saves().for_each_sharing(lock, compat::counter_of(target), [&](Save& save) {
+      if (!save.storage()) {
+        backups.add(lock, save);
+      }
+    });
   }
   lock.unlock();
   backups.fill();
@@ -257,7 +262,9 @@ void account_for_bump(const c10::TensorImpl& tensor, const Moment& write, uint32
   // `out=` can grow it over them again.
   if (reshapes) {
     tracker.saves().for_each_sharing(lock, counter, [&](Save& save) {
-      lies_elsewhere(lock, save, storage) ? void() : backups.add(lock, save);
+      if (!lies_elsewhere(lock, save, storage)) {
+        backups.add(lock, save);
+      }
     });
   }
   lock.unlock();

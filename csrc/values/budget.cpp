@@ -163,7 +163,9 @@ int64_t Budget::make_room(Use use, int64_t limit, int64_t wanted, Priority prior
     victim = oldest->copy.lock();
     copies.erase(oldest);
     lock.unlock();
-    victim ? victim->try_evict() : void();
+    if (victim) {
+      victim->try_evict();
+    }
   }
   return limit - bytes_held(use);
 }

@@ -81,10 +81,16 @@ bool Copy::read(c10::function_ref<void(const at::Tensor&, const at::Tensor&)> wo
   written_.block_current_stream();
   const auto parts = compat::sparse_parts(values);
   std::ranges::for_each(parts, compat::use_on_current_stream, &at::Tensor::storage);
-  parts.empty() ? compat::use_on_current_stream(values.storage()) : void();
-  writers_.defined() ? compat::use_on_current_stream(writers_.storage()) : void();
+  if (parts.empty()) {
+    compat::use_on_current_stream(values.storage());
+  }
+  if (writers_.defined()) {
+    compat::use_on_current_stream(writers_.storage());
+  }
   work(values, writers_);
-  writers_.defined() ? written_.record() : void();
+  if (writers_.defined()) {
+    written_.record();
+  }
   return true;
 }
 

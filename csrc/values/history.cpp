@@ -104,13 +104,15 @@ OverwriteHistory::Ticket OverwriteHistory::follow(const Overwrite& write) {
                                                    : bumps                     ? Purpose::Conflict
                                                                                : Purpose::SilentChange);
     if (!claim) {
-      return stop_following(), Ticket{};
+      stop_following();
+      return {};
     }
     claim_ = *claim;
     snapshot_ = std::make_unique<Snapshot>(subject_.layout);
   }
   if (warms_graph_up(write.moment, subject_.stream) || compat::may_be_capturing(device)) {
-    return stop_following(), Ticket{};
+    stop_following();
+    return {};
   }
   const Unobserved unobserved(device);
   const at::Tensor now = arrange(subject_.layout, storage);
@@ -120,7 +122,8 @@ OverwriteHistory::Ticket OverwriteHistory::follow(const Overwrite& write) {
                                                                        overlapping_writes_ > kEarlyWrites);
   const uint8_t writer = granted ? number_of(write.moment) : 0;
   if (writer == 0) {
-    return stop_following(), Ticket{};
+    stop_following();
+    return {};
   }
   // What has changed since the last write was not changed by this one.
   if (held != 0) {

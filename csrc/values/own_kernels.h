@@ -103,7 +103,10 @@ class Download {
     arrived_.wait();
     return host_.const_data_ptr<T>();
   }
-  const at::Tensor& values() const { return arrived_.wait(), host_; }
+  const at::Tensor& values() const {
+    arrived_.wait();
+    return host_;
+  }
 
  private:
   at::Tensor host_;

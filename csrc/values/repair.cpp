@@ -57,7 +57,9 @@ struct Reading : RepairRecord {
     }
     Repair repair{values, backup ? backup->bytes() : 0, nullptr, is_repeat};
     // A node that fetches a save twice may have used it as scratch memory in between.
-    save.consumed ? void() : check_against_save(repair, extras, save);
+    if (!save.consumed) {
+      check_against_save(repair, extras, save);
+    }
     return repair.unrepaired ? Repair{.unrepaired = repair.unrepaired} : repair;
   } catch (const std::exception&) {
     return {.unrepaired = unrepaired::kBudget};  // out of memory

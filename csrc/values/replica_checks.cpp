@@ -24,7 +24,11 @@ void Replicas::add_sample(ReplicaSet& set, ReplicaCheck& check, int writer) {
       for (auto& parameter : set.parameters) {
         const bool changed = std::exchange(parameter.changed[gradient], false) || check.samples.empty();
         sample.unchanged.push_back(!changed || (gradient && !wants_gradients));
-        sample.unchanged.back() ? places.emplace_back() : places.emplace_back(parameter.places[gradient]);
+        if (sample.unchanged.back()) {
+          places.emplace_back();
+        } else {
+          places.emplace_back(parameter.places[gradient]);
+        }
       }
     }
   }
@@ -54,7 +58,9 @@ void Replicas::begin_check(ReplicaSet& set, TraceSteps steps, const char* phase)
   const bool is_audited =
       std::ranges::any_of(set.parameters, [](auto& each) { return each.counter.has_value(); });
   lock.unlock();
-  is_audited ? void() : end_check(set);
+  if (!is_audited) {
+    end_check(set);
+  }
 }
 
 void Replicas::end_check(ReplicaSet& set) {
@@ -71,7 +77,11 @@ void Replicas::end_check(ReplicaSet& set) {
     return std::ranges::all_of(check->samples, [](auto& sample) { return sample.hashes->ready(); });
   };
   const c10::Device device = check->samples.front().hashes->device();
-  device.is_cpu() && is_ready() ? write() : tracker.values().when_ready(device, {}, is_ready, write);
+  if (device.is_cpu() && is_ready()) {
+    write();
+  } else {
+    tracker.values().when_ready(device, {}, is_ready, write);
+  }
 }
 
 void Replicas::before_write(const c10::TensorImpl& tensor, c10::function_ref<SitePtr()> site) {
@@ -89,7 +99,7 @@ void Replicas::before_write(const c10::TensorImpl& tensor, c10::function_ref<Sit
   }
   for (const auto& [set, is_parameter] : open) {
     set->unless_busy([&, &set = set, is_parameter = is_parameter] {
-      const auto check = (Locked(), set->check);
+      const auto check = under_lock([&] { return set->check; });
       if (!check || !is_parameter || check->samples.size() >= kMostSamples) {
         return end_check(*set);
       }
@@ -131,7 +141,9 @@ void Replicas::end_pass(const Pass& pass, bool raised) {
     }
     set->unless_busy([&] {
       // With accumulated gradients, the update may be several passes away.
-      open && (raised || open->samples.size() > 1) ? end_check(*set) : void();
+      if (open && (raised || open->samples.size() > 1)) {
+        end_check(*set);
+      }
       if (phase != nullptr && !raised) {
         find_tensors(*set);
         begin_check(*set, pass.outcome->steps, phase);
@@ -162,8 +174,12 @@ void Replicas::check_last(const SetPtr& set) {
 }
 
 void Replicas::end_checks(bool check_again) {
-  for (const SetPtr& set : std::vector((Locked(), sets_))) {
-    check_again ? check_last(set) : set->unless_busy([&] { end_check(*set); });
+  for (const SetPtr& set : under_lock([&] { return sets_; })) {
+    if (check_again) {
+      check_last(set);
+    } else {
+      set->unless_busy([&] { end_check(*set); });
+    }
   }
 }
 

@@ -40,7 +40,9 @@ std::vector<std::string> describe_samples(const ReplicaCheck& check, std::vector
       const size_t count = hashes.size() / 2;
       const std::string array(reinterpret_cast<const char*>(hashes.data() + half * count), 4 * count);
       const size_t number = std::ranges::find(arrays, array) - arrays.begin();
-      number == arrays.size() ? arrays.push_back(array) : void();
+      if (number == arrays.size()) {
+        arrays.push_back(array);
+      }
       return number;
     };
     Json json;
@@ -127,7 +129,11 @@ void write_replica_check(const std::string& description, const ReplicaCheck& che
         Json json;
         json.number("stack", stack_id(line.site)).number("forward", stack_id(line.forward));
         json.flag("gradient", line.gradient).flag("unreduced", line.unreduced);
-        line.op ? json.text("op", line.op->name) : json.null("op");
+        if (line.op) {
+          json.text("op", line.op->name);
+        } else {
+          json.null("op");
+        }
         const uint32_t id = table.intern(RecordType::ReplicaLine, json.str());
         whole = whole && id != 0;
         Json counts;
@@ -136,7 +142,9 @@ void write_replica_check(const std::string& description, const ReplicaCheck& che
       });
       return whole && table.add(RecordType::ReplicaCheck, head.str() + "\n" + writes.str() + "\n" + hashes);
     });
-    fits ? void() : note_blind_spot(lock, BlindSpot::ReplicaRoom, nullptr);
+    if (!fits) {
+      note_blind_spot(lock, BlindSpot::ReplicaRoom, nullptr);
+    }
   }
 }
 

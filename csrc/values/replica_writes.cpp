@@ -64,8 +64,11 @@ void Replicas::count(const Locked& lock, Slot slot, Site* site, Op* op) {
     line.rounds += since > 0 || line.rounds == 0;
     // Updates tell the steps apart. A write that comes once must not keep all later steps from matching.
     const uint64_t key = site ? site->stack_key : 1;
-    line.in_optimizer || line.rounds > kRareRounds ? set.updates += key
-                                                   : set.rare_writes += mix(key, line.rounds);
+    if (line.in_optimizer || line.rounds > kRareRounds) {
+      set.updates += key;
+    } else {
+      set.rare_writes += mix(key, line.rounds);
+    }
     set.written = true;
     parameter.updated_after = set.passes;
   }
@@ -91,7 +94,9 @@ void Replicas::note_gradient(const at::Tensor& leaf) {
   auto& parameter = slot.set->parameters[slot.index];
   if (parameter.places[0].storage.address() != places[0].storage.address()) {
     // An assignment to `.data` that no hook has told of.
-    parameter.assigned ? void() : count(lock, slot, nullptr, nullptr);
+    if (!parameter.assigned) {
+      count(lock, slot, nullptr, nullptr);
+    }
     relocate(lock, slot, places[0]);
   }
   parameter.assigned = false;
@@ -112,7 +117,9 @@ void Replicas::note_assignment(const c10::TensorImpl& tensor, Site* site, Op* op
 void Replicas::note_path(Site& site) {
   if (site.module && this_thread().pass == nullptr && frames_with(&site, kInDdp) == 0) {
     const Locked lock;
-    new_paths_.size() < kMostNewPaths ? new_paths_.push_back(SitePtr::reclaim_copy(&site)) : void();
+    if (new_paths_.size() < kMostNewPaths) {
+      new_paths_.push_back(SitePtr::reclaim_copy(&site));
+    }
   }
 }
 

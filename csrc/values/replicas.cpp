@@ -14,9 +14,13 @@ void Replicas::reindex(const Locked&, Slot slot, const void* from, const void* t
   if (const auto found = slots_.find(from); found != slots_.end()) {
     Slots& slots = found->second;
     slots.erase(std::remove(slots.begin(), slots.end(), slot), slots.end());
-    slots.empty() ? void(slots_.erase(found)) : void();
+    if (slots.empty()) {
+      slots_.erase(found);
+    }
   }
-  to ? slots_[to].push_back(slot) : void();
+  if (to) {
+    slots_[to].push_back(slot);
+  }
 }
 
 // Leaves the old place in `place`, to be dropped after the lock.
@@ -80,7 +84,9 @@ void Replicas::adopt(py::handle wrapper) {
          set->is_late ? std::span(wrapped_writes_) : std::span<WrappedWrite>()) {
       const auto slots = slots_.find(counter._unsafe_get_target());
       for (const Slot slot : slots != slots_.end() ? slots->second : Slots()) {
-        slot.set == set.get() ? count(lock, slot, site.get(), op) : void();
+        if (slot.set == set.get()) {
+          count(lock, slot, site.get(), op);
+        }
       }
     }
   }
@@ -92,7 +98,9 @@ void Replicas::retire(const SetPtr& set) {
     return;
   }
   set->death = py::object();
-  this_thread().depth == 0 ? shielded([&] { check_last(set); }) : void();
+  if (this_thread().depth == 0) {
+    shielded([&] { check_last(set); });
+  }
   const Locked lock;
   for (uint32_t index = 0; index < set->parameters.size(); ++index) {
     const auto& parameter = set->parameters[index];

@@ -65,7 +65,9 @@ std::shared_ptr<Sample> Sample::take_whole(const c10::TensorImpl& tensor, const 
     return take(tensor, &site);
   }
   auto sample = take(Use::Snapshot, tensor, &site, [&] { return elements; });
-  sample ? void(sample->claim_ = claim) : void();
+  if (sample) {
+    sample->claim_ = claim;
+  }
   return sample;
 }
 
@@ -79,17 +81,20 @@ std::shared_ptr<Sample> Sample::take(Use use, const c10::TensorImpl& tensor, con
   }
   const bool compiled = site && (site->flags & kInCompiledGraph);
   if (compat::may_be_capturing(device)) {
-    return note_blind_spot(BlindSpot::GraphCapture, site), nullptr;
+    note_blind_spot(BlindSpot::GraphCapture, site);
+    return nullptr;
   }
   if (compiled && !compat::is_on_default_stream(device)) {
     // It may be the warm-up of a CUDA graph, whose pool must hold nothing of ours.
-    return note_blind_spot(BlindSpot::NotAudited, site), nullptr;
+    note_blind_spot(BlindSpot::NotAudited, site);
+    return nullptr;
   }
   Budget& budget = tracker.values().budget;
   const int64_t granted = grant();
   if (granted == 0) {
     tracker.values().audits.note_refusal();
-    return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;
+    note_blind_spot(BlindSpot::AuditBudget, site);
+    return nullptr;
   }
   TensorLayout part = whole.thinned(granted, budget.step());
   part.offset += whole.offset;
@@ -101,9 +106,11 @@ std::shared_ptr<Sample> Sample::take(Use use, const c10::TensorImpl& tensor, con
     budget.add(sample, Priority::Spare);
     return sample;
   } catch (const UnreadableMemory&) {
-    return note_blind_spot(BlindSpot::ForeignMemory, site), nullptr;
+    note_blind_spot(BlindSpot::ForeignMemory, site);
+    return nullptr;
   } catch (const std::exception&) {
-    return note_blind_spot(BlindSpot::AuditBudget, site), nullptr;  // out of memory
+    note_blind_spot(BlindSpot::AuditBudget, site);  // out of memory
+    return nullptr;
   }
 }
 
@@ -128,7 +135,8 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
       return result;
     }
   } catch (const UnreadableMemory&) {
-    return result.unreadable = true, result;
+    result.unreadable = true;
+    return result;
   } catch (const std::exception&) {
     return result;  // out of memory, or a dtype that cannot be compared
   }
@@ -137,7 +145,9 @@ Comparison Sample::compare(const TensorLayout& layout, const c10::Storage& stora
   result.repeats = whole_.elements() / whole_.arranged_like(whole_)->elements();
   result.compared = part.elements();
   result.claim = claim_;
-  claim_ ? tracker.values().budget.note(*claim_, Budget::Outcome::Read) : void();
+  if (claim_) {
+    tracker.values().budget.note(*claim_, Budget::Outcome::Read);
+  }
   return result;
 }
 

@@ -21,7 +21,7 @@ void SavedValues::when_ready(c10::Device device, TraceSteps traces, std::functio
 }
 
 void SavedValues::collect_results(bool wait) {
-  std::list<Waiting> items = (Locked(), std::exchange(pending_, {}));
+  std::list<Waiting> items = under_lock([&] { return std::exchange(pending_, {}); });
   std::erase_if(items, [&](Waiting& item) {
     bool done = true, failed = true;  // one that throws must not cost the others their turn
     shielded([&] {
@@ -42,7 +42,7 @@ void SavedValues::collect_results(bool wait) {
 
 void SavedValues::give_up_results() {
   // Leaked, because freeing what a stalled device still uses might wait for it.
-  const auto* items = new auto((Locked(), std::exchange(pending_, {})));
+  const auto* items = new auto(under_lock([&] { return std::exchange(pending_, {}); }));
   for (const Waiting& item : *items) {
     note_blind_spot(BlindSpot::CopyBudget, nullptr, item.traces);
   }

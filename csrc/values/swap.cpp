@@ -29,8 +29,11 @@ void Swap::begin() {
 
 void Swap::end() {
   const auto self = shared_from_this();
-  if (const uint64_t since = (std::lock_guard(mutex_), newer_.defined() ? older_saves_ : UINT64_MAX);
-      since < tracker.last_serial) {
+  const uint64_t since = [&] {
+    const std::lock_guard own(mutex_);
+    return newer_.defined() ? older_saves_ : UINT64_MAX;
+  }();
+  if (since < tracker.last_serial) {
     shielded([&] { back_up_for_write(*target_.unsafeGetTensorImpl(), {}, since); });
   }
   std::lock_guard own(mutex_);
@@ -52,7 +55,9 @@ void Swap::end() {
           scratch_thread_ ? at::Tensor() : differs(written = memory.clone(), arranged(old_, layout_));
     });
     memory.copy_(newer);
-    is_written.defined() ? void(memory.copy_(written.where(is_written, newer))) : void();
+    if (is_written.defined()) {
+      memory.copy_(written.where(is_written, newer));
+    }
   }
 }
 
@@ -91,7 +96,7 @@ bool Repairs::is_swapped(const c10::TensorImpl& tensor, bool wholly) {
 }
 
 bool Repairs::end_swaps_for_write(const c10::TensorImpl& written, bool may_be_scratch) {
-  const auto all = (Locked(), swaps_);
+  const auto all = under_lock([&] { return swaps_; });
   auto is_scratch = [&](const auto& swap) {
     return swap->scratch_thread_ == this_thread().number && swap->covers(written);
   };

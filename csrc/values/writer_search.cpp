@@ -49,7 +49,12 @@ WriterSearch::Looks WriterSearch::look(Allowance& allowance) {
   std::unique_lock lock(mutex_);
   std::erase_if(saves_, [&](const auto& weak) {
     auto watched = weak.lock();
-    return watched ? (cost += watched->wait, looks.push_back({std::move(watched), false}), false) : true;
+    if (!watched) {
+      return true;
+    }
+    cost += watched->wait;
+    looks.push_back({std::move(watched), false});
+    return false;
   });
   tracker.searching = !looks.empty();
   const bool granted = allowance.has(cost);

@@ -122,7 +122,10 @@ class _Root:
                 self._room -= status.st_size
                 shutil.copy2(entry, target)
             else:
-                _make_like(entry, target) if stat.S_ISDIR(status.st_mode) else target.touch()
+                if stat.S_ISDIR(status.st_mode):
+                    _make_like(entry, target)
+                else:
+                    target.touch()
                 self.show(entry)
 
     def _bind_read_only(self, path: Path) -> None:
