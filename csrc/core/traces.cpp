@@ -25,7 +25,8 @@ void add_blind_spot(Trace& trace, BlindSpot reason, const Site* site, const Site
   };
   // Each pair of lines has a record of its own.
   const uint64_t lines = write ? mix(write->stack_key, site ? site->stack_key : 0) : 0;
-  trace.add_evidence(mix(lines, std::string_view(name)), /*raised=*/false, trace.step(), 0, {}, describe);
+  trace.add_evidence(mix(lines, std::string_view(name)), Trace::Severity::BlindSpot, trace.step(), 0, {},
+                     describe);
 }
 
 }  // namespace

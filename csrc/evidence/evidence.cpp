@@ -229,8 +229,9 @@ uint64_t record_evidence(Evidence& evidence) {
     auto describe = [&evidence, &trace = *trace, step = step](const auto& stack_id) {
       return evidence_json(evidence, trace, step, stack_id);
     };
+    const auto severity = evidence.raised ? Trace::Severity::Raised : Trace::Severity::Finding;
     const bool is_new =
-        trace->add_evidence(key, evidence.raised, step, evidence.read.time, evidence.values, describe);
+        trace->add_evidence(key, severity, step, evidence.read.time, evidence.values, describe);
     if (const uint32_t record = trace->unmuted_record(key, evidence.values)) {
       tracker.checks().add_unreported(lock, trace, record, evidence.pass.get());
     }

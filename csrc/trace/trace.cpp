@@ -85,7 +85,9 @@ bool Trace::flush(Urgency urgency, double seconds) {
   }
   std::unique_lock lock(lock_);
   const size_t held = events_.bytes();
-  if (urgency == Urgency::Routine && recounted_.empty() && evidence_.size() == status_.evidence_bytes) {
+  auto is_blind_spot = [&](uint64_t key) { return recorded_.at(key).severity == Severity::BlindSpot; };
+  if (urgency == Urgency::Routine && std::ranges::all_of(recounted_, is_blind_spot) &&
+      evidence_.size() == status_.evidence_bytes) {
     urgency = Urgency::Events;
   }
   flush_after_ = identified_ ? std::min<size_t>(held + kFlushAfter, kMostHeld) : kMostHeld;
@@ -290,7 +292,7 @@ uint32_t Trace::unmuted_record(uint64_t key, const Values& values) const {
   return muted == muted_.end() || values.relative > muted->second ? known->second.id : 0;
 }
 
-bool Trace::add_evidence(uint64_t key, bool raised, Step step, uint64_t time, const Values& values,
+bool Trace::add_evidence(uint64_t key, Severity severity, Step step, uint64_t time, const Values& values,
                          const Describe& describe) {
   lock_.check_held();
   Tally tally{1, step.pass, step.marks, elapsed(time), values};
@@ -302,6 +304,7 @@ bool Trace::add_evidence(uint64_t key, bool raised, Step step, uint64_t time, co
     add_values(key, values);
     return false;
   }
+  const bool raised = severity == Severity::Raised;
   if (!evidence_full_[raised]) {
     // Findings that keep arising must not crowd out the error that ends the job.
     evidence_.set_quota(raised ? quotas_.evidence_bytes - kIdentityReserve : quotas_.evidence_bytes / 4 * 3);
@@ -320,7 +323,7 @@ bool Trace::add_evidence(uint64_t key, bool raised, Step step, uint64_t time, co
     if (whole && json.size() <= kLongestRecord &&
         evidence_.fits(2 * sizeof(RecordHeader) + json.size() + sizeof(Tally))) {
       const uint32_t id = evidence_.add(RecordType::Evidence, json);
-      recorded_.emplace(key, Recorded{id, evidence_.size(), tally});
+      recorded_.emplace(key, Recorded{id, evidence_.size(), tally, severity});
       evidence_.add(RecordType::Tally, bytes_of(tally));
       return true;
     }

@@ -113,8 +113,10 @@ class Trace : public std::enable_shared_from_this<Trace> {
   void set_outer(std::shared_ptr<Trace> outer) { outer_ = std::move(outer); }
 
   bool would_describe(uint64_t key, bool raised) const;
+  // The kinds of evidence differ in the room that they may take, and in how soon a repeat must be written.
+  enum class Severity { BlindSpot, Finding, Raised };
   // Returns whether the evidence is new, and so must be flushed at once.
-  bool add_evidence(uint64_t key, bool raised, Step step, uint64_t time, const Values& values,
+  bool add_evidence(uint64_t key, Severity severity, Step step, uint64_t time, const Values& values,
                     const Describe& describe);
   // Takes one occurrence back. Readers skip evidence that has none left.
   void withdraw_evidence(uint64_t key);
@@ -141,6 +143,7 @@ class Trace : public std::enable_shared_from_this<Trace> {
     uint32_t id;
     uint64_t offset;  // of the tally record
     Tally tally;
+    Severity severity;
   };
 
   template <typename Symbol>

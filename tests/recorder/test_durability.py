@@ -13,6 +13,7 @@ import pytest
 import torch_vprof
 from support import warm
 from support.processes import run, script
+from torch_vprof.trace.container import open_container
 from torch_vprof.trace.reader import read_trace
 
 PRELUDE = """
@@ -83,6 +84,28 @@ def test_a_kill_at_any_moment_leaves_every_finding_made_before_it(tmp_path):
             assert (live["ranks"][0]["status"], dead["ranks"][0]["status"]) == ("running", "interrupted")
             assert dead["findings"][0]["count"] >= int((tmp_path / "made").read_text())
         parent.stdin.close()
+
+
+def test_steps_that_only_repeat_a_blind_spot_are_written_together(tmp_path):
+    body = """
+        import time
+
+        weight = torch.ones(3, requires_grad=True)
+        losses = [weight.exp().sum() for _ in range(2000)]
+        with torch_vprof.record():
+            began = time.monotonic()
+            for loss in losses:
+                loss.backward()
+            print(time.monotonic() - began, flush=True)
+            time.sleep(1)
+            os.kill(os.getpid(), 9)
+    """
+    seconds = float(run_warm(tmp_path, body).stdout)
+    (spot,) = report_of(tmp_path / "trace.bin")["blind_spots"]
+    assert (spot["reason"], spot["count"]) == ("saved_before_recording", 2000)
+    # The first 100 steps are written alone. Then the step and the writer each begin one write in 25 ms.
+    with open_container(str(tmp_path / "trace.bin")) as trace:
+        assert trace.status.generation <= 110 + 2 * seconds / 0.025
 
 
 def test_a_finding_is_on_disk_before_its_backward_pass_ends(tmp_path):
