@@ -1,6 +1,7 @@
 """Fill in the parts of `torch.cuda` that a CPU build of torch lacks and the tests use."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 
@@ -25,6 +26,8 @@ def pose():
         _maybe_exchange_device=torch._C._accelerator_maybeExchangeDevice,
         is_bf16_supported=lambda including_emulation=True: True,
         get_device_capability=lambda device=None: (8, 0),
+        # Dynamo asks this wherever Triton is installed, as it stays after a CUDA build of torch is replaced.
+        get_device_properties=lambda device=None: SimpleNamespace(major=8, minor=0),
         get_device_name=lambda device=None: "the simulator",
         Stream=Stream,
         stream=lambda stream: stream or nullcontext(),
