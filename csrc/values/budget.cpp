@@ -11,6 +11,8 @@ constexpr int64_t kMiB = 1 << 20;
 // all it can get.
 constexpr int64_t kAllowance = 120 * kMs;
 constexpr int64_t kReserve = 40 * kMs;
+// After this much, a new pair's work is spare too, or a leaked graph would use the reserve up by itself.
+constexpr int64_t kShareOfANewPair = kReserve / 2;
 constexpr int64_t kOverdraft = 60 * kMs;
 constexpr int64_t kShareOfTime = 100;
 // Work that finds a change is paid from a larger allowance, which is not refilled.
@@ -85,7 +87,8 @@ std::optional<Budget::Claim> Budget::admit(uint64_t key, Purpose purpose) {
   if (rests || pair.unused >= 2 || (pair.priority == Priority::New && !is_recent)) {
     return std::nullopt;
   }
-  const bool is_spare = !is_recent || purpose == Purpose::Conflict;
+  const bool is_spare = !is_recent || purpose == Purpose::Conflict ||
+                        (pair.priority == Priority::New && pair.spent > kShareOfANewPair);
   return Claim{key, is_spare ? Priority::Spare : pair.priority, pair.turn, 0,
                pair.priority == Priority::Spare};
 }
@@ -131,6 +134,9 @@ void Budget::spend(const Locked&, Claim& claim, int64_t cost) {
   credit_for_faults_ -= as_fault;
   credit_ -= cost - as_fault;
   claim.spent += cost;
+  if (const auto pair = pairs_.find(claim.pair); pair != pairs_.end()) {
+    pair->second.spent += cost;
+  }
 }
 
 // Our copies may take a quarter of what the program has left.

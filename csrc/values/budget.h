@@ -104,6 +104,7 @@ class Budget {
     uint32_t changed_at = 0;
     uint32_t restored = 0;  // these two count times in a row
     uint32_t unused = 0;
+    int64_t spent = 0;
   };
 
   struct Held {

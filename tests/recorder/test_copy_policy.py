@@ -59,17 +59,18 @@ def test_copies_that_backward_never_reads_stop(step, recording):
     assert (pairs(recording), counters(recording)["unchecked"]) == (set(), 0)
 
 
-def test_a_fault_is_found_beside_a_leak(recording):
+@pytest.mark.parametrize(("leaks", "elements"), [(100, 1000), (100, 100_000), (400, 100_000)])
+def test_a_fault_is_found_beside_a_leak(leaks, elements, recording):
     model, log = mlp(256), []
     with recording:
-        for _ in range(100):
+        for _ in range(leaks):
             log.append(model(torch.ones(256)).sum())
             model[2].weight.data.add_(1e-3)
-        saved = torch.ones(1000)
+        saved = torch.ones(elements)
         loss = times(saved)
         saved.data.add_(1)
         loss.backward()
-    assert only_finding(recording)["values"]["changed"] == 1000
+    assert only_finding(recording)["values"]["changed"] == elements
 
 
 def test_a_fault_that_went_unchecked_is_checked_the_next_time(recording):
