@@ -111,7 +111,7 @@ void Write::follow_filled_save() {
   }
   if (const auto checkpointed = save->extras->checkpointed) {
     std::lock_guard own(checkpointed->checkpoint->mutex);
-    checkpointed->sample = under_lock([&] { return save->extras->sample; });
+    checkpointed->sample = under_lock([&save = save] { return save->extras->sample; });
     checkpointed->is_filled_later = true;
   }
 }
